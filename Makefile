@@ -1,0 +1,53 @@
+# Each target but gpu-check sets up what it needs in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# For example TORCH=torch==2.13.0
+TORCH ?= torch
+# A folder of photos for the benchmarks; without it they use scikit-image's samples.
+PHOTOS ?=
+SOURCES := pyproject.toml setup.py CMakeLists.txt $(shell find csrc -type f)
+WITH_PHOTOS := $(if $(PHOTOS),--photos="$(PHOTOS)")
+CMAKE = cmake -S . -DPython_EXECUTABLE="$$(command -v $(1))" -Dpybind11_DIR="$$($(1) -m pybind11 --cmakedir)"
+
+.PHONY: demo test lint sanitize bench gpu-check
+
+demo: $(VENV)/.demo
+	$(BIN)/cige demo
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n 2
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The C++ tests under the address and undefined-behaviour sanitizers (Linux, GCC).
+sanitize: $(VENV)/.test
+	$(call CMAKE,$(abspath $(BIN))/python) -B build/sanitize -DCIGE_SANITIZE=ON
+	cmake --build build/sanitize --parallel 2
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m pytest -q -n 2 --capture=sys \
+	  --extension=build/sanitize -k "(cpp and not 16384-256) or threads"
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m pytest bench -q $(WITH_PHOTOS) --results=bench/results/cpu.json
+	$(BIN)/python -m bench.report
+
+# For a CUDA machine, with no network: $(PYTHON) must have what docs/development.md lists.
+gpu-check:
+	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'no CUDA GPU')"
+	$(call CMAKE,$(PYTHON)) -B build/gpu-check
+	cmake --build build/gpu-check --parallel 8
+	cmake --install build/gpu-check --prefix .
+	OMP_NUM_THREADS=2 $(PYTHON) -m pytest -q -n 6 -k "(triton or test_gpu) and not test_compile"
+	$(PYTHON) -m bench.gpu $(WITH_PHOTOS)
+	$(PYTHON) -m bench.report
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[$*]"
+	touch $@

@@ -1,0 +1,5 @@
+import sys
+
+from cige_fast.cli import main
+
+sys.exit(main())

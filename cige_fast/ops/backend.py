@@ -1,0 +1,145 @@
+"""The choice of back end, and the state that an op prepares for it."""
+
+import functools
+import importlib
+import importlib.util
+import uuid
+import warnings
+import weakref
+from collections.abc import Callable, Hashable
+from types import ModuleType
+from typing import Any, Literal, Self, TypeVar, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Backend = Literal["auto", "reference", "cpp", "triton"]
+T = TypeVar("T")
+
+
+class BackendError(ValueError):
+    """A back end was asked for by name and cannot run."""
+
+
+def check_backend(backend: str) -> None:
+    if backend not in get_args(Backend):
+        raise ValueError(f"backend must be one of {get_args(Backend)}, not {backend!r}")
+
+
+@functools.cache
+def cpp() -> ModuleType:
+    """The C++ extension."""
+    try:
+        return importlib.import_module("cige_fast._C")
+    except ImportError as error:
+        raise BackendError(
+            f"backend 'cpp' is not built ({error}); install the package with `pip install .`"
+        ) from error
+
+
+@functools.cache
+def kernels(op: str) -> ModuleType:
+    """An op's Triton kernels."""
+    try:
+        return importlib.import_module(f"cige_fast.kernels.{op}")
+    except ImportError as error:
+        raise BackendError(f"backend 'triton' needs Triton 3.6 or newer ({error})") from error
+
+
+@functools.cache
+def choose(backend: str, device: torch.device) -> str:
+    """The back end that serves tensors on `device`."""
+    check_backend(backend)
+    # The lookup's error bound is that of NVIDIA's tensor cores from Ampere on.
+    capable = (
+        device.type == "cuda"
+        and torch.version.hip is None
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
+    if backend == "auto":
+        if capable and importlib.util.find_spec("triton"):
+            return "triton"
+        try:
+            cpp()
+        except BackendError as error:
+            warnings.warn(f"using the slow reference back end: {error}", stacklevel=2)
+            return "reference"
+        return "cpp"
+    if backend == "cpp":
+        cpp()
+    if backend == "triton" and not (kernels("launch").INTERPRETED or capable):
+        raise BackendError(
+            "backend 'triton' needs tensors on an NVIDIA GPU of compute capability 8.0 or more, "
+            f"or TRITON_INTERPRET=1 set before Python starts; these are on {device}"
+        )
+    return backend
+
+
+def in_float64(tensor: Tensor) -> Tensor:
+    """For the references: on the tensor's GPU, or on the CPU for devices without float64."""
+    return (tensor if tensor.is_cuda else tensor.cpu()).double()
+
+
+def buffer(tensor: Tensor) -> np.ndarray:
+    """For C++: a contiguous array, which shares the tensor's memory if it can."""
+    return tensor.contiguous().numpy(force=True)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies to a GPU without waiting for it, unless the caller could reuse the memory too soon."""
+    if tensor.device == device:
+        return tensor
+    staged = device.type == "cuda" and tensor.is_cpu and not torch.compiler.is_compiling()
+    return tensor.to(device, non_blocking=staged and not tensor.is_pinned())
+
+
+def can_wait(tensor: Tensor) -> bool:
+    """Whether the host may read a result now: not while a graph is compiled or captured."""
+    if torch.compiler.is_compiling():
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def register(
+    name: str, op: Callable[..., Tensor], fake: Callable[..., Tensor]
+) -> Callable[..., Tensor]:
+    """Makes `op` one node of `torch.compile` graphs. Eager calls skip the dispatcher's cost."""
+    node = torch.library.custom_op(f"cige_fast::{name}", op, mutates_args=())
+    node.register_fake(fake)
+
+    def call(*args: Any) -> Tensor:
+        return node(*args) if torch.compiler.is_compiling() else op(*args)
+
+    return call
+
+
+class Prepared:
+    """An op's fixed operand, with its layouts for each back end and device.
+
+    Registered ops take only tensors and scalars, so they find the operand by its `handle`.
+    """
+
+    _live: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
+
+    def __init__(self) -> None:
+        self.handle = uuid.uuid4().hex
+        self._layouts: dict[Hashable, Any] = {}
+        Prepared._live[self.handle] = self
+
+    @classmethod
+    def find(cls, handle: str) -> Self:
+        return Prepared._live[handle]
+
+    def layout(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._layouts:
+            # The first layout stays, as another thread may have kernels in flight that read it.
+            self._layouts.setdefault(key, make())
+        return self._layouts[key]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_layouts"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        Prepared.__init__(self)

@@ -1,0 +1,58 @@
+"""CIGE of token grids."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from cige_fast.index import Index
+from cige_fast.ops.backend import Backend, can_wait, to_device
+from cige_fast.ops.checks import as_tokens, check_ids
+from cige_fast.ops.score import TermFrequency, match_threshold, score, tf_form
+
+
+def score_tokens(
+    generated: Any,
+    reference: Any,
+    index: Index,
+    beta: float = 0.25,
+    tf: TermFrequency = "count",
+    backend: Backend = "auto",
+    *,
+    check: bool = True,
+) -> Tensor:
+    """Scores [B, H, W] tokens against [B, H', W'], or against m references each, [B, m, H', W'].
+
+    Returns float32 [B] on the device of `generated`. An id out of range is an error. With
+    `check=False`, under `torch.compile` and during CUDA graph capture its sample scores NaN
+    instead, and the call never waits for the GPU.
+    """
+    if not isinstance(index, Index):
+        raise TypeError(f"index must be an Index, not {type(index).__name__}; see Index.load")
+    settings = index.n, match_threshold(beta, index.n), tf_form(tf), backend
+    generated = as_tokens(generated, "generated", index.n)
+    reference = as_tokens(reference, "reference", index.n, dims=(3, 4))
+    check_batch_sizes(generated.shape[0], reference.shape[0])
+    if reference.dim() == 3:
+        reference = reference[:, None]
+    if reference.shape[1] == 0:
+        raise ValueError("reference holds no grid for each sample: its shape is [B, 0, H, W]")
+    reference = to_device(reference, generated.device)
+    table = index.table.handle
+    scores = score(generated, reference, table, index.documents, index.id_limit, *settings)
+    if check and has_nan(scores):
+        check_ids(generated, "generated", index.id_limit)
+        check_ids(reference, "reference", index.id_limit)
+    return scores
+
+
+def check_batch_sizes(generated: int, reference: int) -> None:
+    if generated != reference:
+        raise ValueError(
+            f"unequal batch sizes: generated has {generated} samples and reference has {reference}"
+        )
+
+
+def has_nan(scores: Tensor) -> bool:
+    """The one wait for the GPU in a call; False where the host may not wait."""
+    return can_wait(scores) and math.isnan(scores.cpu().numpy().sum())

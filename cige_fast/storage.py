@@ -1,0 +1,106 @@
+"""Versioned safetensors files, written atomically."""
+
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+PathLike = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """A temporary path, which takes the place of `path` if the block finishes."""
+    target = Path(path).resolve()
+    if target.exists() and not target.is_file():
+        raise ValueError(f"cannot write {path}: it is not a regular file")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        temporary.touch()
+        mode = (target if target.exists() else temporary).stat().st_mode
+        yield temporary
+        with temporary.open("r+b") as file:
+            os.fsync(file.fileno())
+        temporary.chmod(mode)
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def digest(tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> str:
+    """SHA-256 of the settings and of each tensor's name, type, shape and bytes."""
+    arrays = {name: tensors[name].contiguous().numpy() for name in sorted(tensors)}
+    layout = [[name, array.dtype.name, array.shape] for name, array in arrays.items()]
+    total = hashlib.sha256(json.dumps([settings, layout], sort_keys=True).encode())
+    for array in arrays.values():
+        total.update(array.data)
+    return total.hexdigest()
+
+
+def save(
+    path: PathLike,
+    kind: str,
+    version: int,
+    tensors: Mapping[str, Tensor],
+    settings: Mapping[str, Any],
+) -> None:
+    metadata = {
+        "format": f"cige_fast.{kind}",
+        "format_version": str(version),
+        "settings": json.dumps(settings, sort_keys=True),
+        "sha256": digest(tensors, settings),
+    }
+    with replacing(path) as temporary:
+        packed = {name: tensor.contiguous() for name, tensor in tensors.items()}
+        safetensors.torch.save_file(packed, temporary, metadata)
+
+
+def load(path: PathLike, kind: str, version: int) -> tuple[dict[str, Tensor], dict[str, Any], str]:
+    """A file's memory-mapped tensors, its settings and its digest, which is verified."""
+    if Path(path).is_dir():
+        raise ValueError(f"{path} is a folder, not a cige_fast {kind} file")
+    try:
+        with safetensors.safe_open(os.fspath(path), "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != f"cige_fast.{kind}":
+                raise ValueError(f"{path} is not a cige_fast {kind} file")
+            if metadata.get("format_version") != str(version):
+                raise ValueError(
+                    f"{path} has {kind} format version {metadata.get('format_version')}, and this "
+                    f"release reads version {version}; upgrade cige_fast"
+                )
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        settings = json.loads(metadata["settings"])
+        intact = digest(tensors, settings) == metadata["sha256"]
+    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is truncated, or not a cige_fast {kind} file: {error}") from error
+    if not intact:
+        raise ValueError(f"the {kind} file {path} is damaged: its checksum does not match")
+    return tensors, settings, metadata["sha256"]
+
+
+def check_output(path: PathLike, kind: str) -> None:
+    """Fails now, rather than after a long job, if `path` is unwritable or holds something else."""
+    target = Path(path)
+    if target.exists() and not (target.is_file() and target.stat().st_size == 0):
+        try:
+            with safetensors.safe_open(os.fspath(path), "pt") as file:
+                same_kind = (file.metadata() or {}).get("format") == f"cige_fast.{kind}"
+        except (OSError, safetensors.SafetensorError):
+            same_kind = False
+        if not same_kind:
+            raise FileExistsError(
+                f"{path} exists and is not a cige_fast {kind} file; remove it or choose another name"
+            )
+    target.parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=target.parent).close()

@@ -1,0 +1,154 @@
+"""Training of the VQ-VAE tokenizer."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional as F
+from tqdm import tqdm, trange
+
+from cige_fast import damage
+from cige_fast.files import read_image
+from cige_fast.index import Index
+from cige_fast.ops.checks import as_integer
+from cige_fast.tokenizers.networks import Decoder, Encoder, MovingCodebook, PerceptualLoss
+from cige_fast.tokenizers.vqvae import VQVAE
+
+CROP = 64
+SHORT_SIDES = (192, 256, 320)  # each photo is kept in memory at these scales
+MAX_PHOTOS = 10_000
+MAX_ASPECT = 4
+VIEWS = 8  # of each photo in the index
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The settings of a training run; docs/tokenizer.md explains them."""
+
+    steps: int = 8000
+    batch_size: int = 128
+    learning_rate: float = 2e-3
+    codebook_size: int = 8192
+    commitment: float = 0.25
+    steadiness: float = 0.1
+    spread: float = 0.5
+    haze: float = 0.6
+    perceptual_model: str = "microsoft/resnet-50"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        as_integer(self.steps, "steps", 1, 10**8)
+        as_integer(self.batch_size, "batch_size", 2, 1000)  # the batch is coded as one JPEG
+        as_integer(self.codebook_size, "codebook_size", 2, 2**18)
+        for name in "learning_rate", "commitment", "steadiness", "spread", "haze":
+            if not 0 <= getattr(self, name) < math.inf:
+                raise ValueError(f"{name} must be finite and not negative")
+
+
+def load_photos(paths: Sequence[Path]) -> list[list[np.ndarray]]:
+    """Each photo at each of the training scales; of a panorama, only its start."""
+    if len(paths) > MAX_PHOTOS:
+        raise ValueError(f"training holds at most {MAX_PHOTOS:,} photos, not {len(paths):,}")
+    photos = []
+    for path in tqdm(paths, desc="reading", unit="photo", disable=None):
+        pixels = read_image(path)
+        short = min(pixels.shape[:2])
+        photo = Image.fromarray(pixels[: MAX_ASPECT * short, : MAX_ASPECT * short])
+        sizes = [
+            (photo.width * side // short, photo.height * side // short) for side in SHORT_SIDES
+        ]
+        photos.append([np.asarray(photo.resize(size)) for size in sizes])
+    return photos
+
+
+def _sample(
+    photos: Sequence[np.ndarray], recipe: Recipe, rng: np.random.Generator, device: torch.device
+) -> Tensor:
+    """[2 * batch size, 3, CROP, CROP]: crops, then a twin of each that should get the same tokens.
+
+    Every twin is JPEG-coded; half are shifted by a pixel, and half are blended with noise.
+    """
+    count, crops, twins = recipe.batch_size, [], []
+    for number, choice in enumerate(rng.integers(len(photos), size=count)):
+        photo = photos[choice]
+        top, left = rng.integers(1, np.subtract(photo.shape[:2], CROP))
+        down, right = rng.integers(-1, 2, size=2) if number >= count // 2 else (0, 0)
+        crops.append(photo[top : top + CROP, left : left + CROP])
+        twins.append(photo[top + down : top + down + CROP, left + right : left + right + CROP])
+    coded = damage.jpeg(np.concatenate(twins)[None], int(rng.integers(75, 96)))[0]
+    pixels = torch.from_numpy(np.concatenate([*crops, coded])).to(device)
+    batch = pixels.view(-1, CROP, CROP, 3).permute(0, 3, 1, 2) / 255
+    hazy = batch[count::2]
+    share = recipe.haze * torch.rand(len(hazy), 1, 1, 1, device=device)
+    hazy.lerp_(0.5 + 0.15 * torch.randn_like(hazy), share)
+    return batch.flip(3) if rng.integers(2) else batch
+
+
+def index_of_views(photos: Sequence[Sequence[np.ndarray]], tokenizer: VQVAE, seed: int) -> Index:
+    """An index of each photo whole and in random crops, half of them mirrored."""
+    rng = np.random.default_rng(seed)
+
+    def views(photo: np.ndarray) -> Iterator[np.ndarray]:
+        for number in range(VIEWS):
+            sides = np.array(photo.shape[:2])
+            height, width = kept = (sides * (rng.uniform(0.6, 1) if number else 1)).astype(int)
+            top, left = rng.integers(sides - kept + 1)
+            yield photo[top : top + height, left : left + width][:, :: 1 - number % 2 * 2]
+
+    return Index.build((tokenizer(list(views(scales[-1]))) for scales in photos), 2, tokenizer)
+
+
+def train(photos: Sequence[Sequence[np.ndarray]], recipe: Recipe, device: torch.device) -> VQVAE:
+    """Trains a VQ-VAE, and returns its encoder and codebook as a tokenizer."""
+    torch.manual_seed(recipe.seed)
+    rng = np.random.default_rng(recipe.seed)
+    scaled = [photo for scales in photos for photo in scales]
+    encoder, decoder = Encoder(), Decoder()
+    # Each code averages its last 25 latents or so, whatever the batch size.
+    latents_per_step = recipe.batch_size * (CROP // 8) ** 2
+    decay = max(0.5, 1 - latents_per_step / (25 * recipe.codebook_size))
+    codebook = MovingCodebook(recipe.codebook_size, decay)
+    perceptual = PerceptualLoss(recipe.perceptual_model)
+    modules = torch.nn.ModuleList([encoder, decoder, codebook, perceptual])
+    modules.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    parameters = [*encoder.parameters(), *decoder.parameters()]
+    optimizer = torch.optim.AdamW(parameters, recipe.learning_rate, weight_decay=0.05)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer,
+        lambda step: min(
+            20 * (step + 1) / recipe.steps, math.cos(step / recipe.steps * math.pi / 2) ** 2
+        ),
+    )
+    progress = trange(recipe.steps, desc="training", unit="step", disable=None)
+    for step in progress:
+        batch = _sample(scaled, recipe, rng, device)
+        images = batch[: recipe.batch_size]
+        latents, twins = encoder(batch).permute(0, 2, 3, 1).chunk(2)
+        reseed = step < 0.95 * recipe.steps  # the last codes need time to settle
+        codes = codebook(latents.flatten(0, 2), reseed).view_as(latents)
+        quantised = (latents + (codes - latents).detach()).permute(0, 3, 1, 2)
+        with torch.autocast(batch.device.type, torch.bfloat16):
+            decoded = decoder(quantised).float()
+            reconstruction = 4 * F.l1_loss(decoded, images) + perceptual(decoded, images)
+        # A token flips when its latent moves far compared with the spacing of the codes there.
+        spacing = (latents - codes).detach().norm(dim=-1)
+        drift = ((latents - twins).norm(dim=-1) / (spacing + 0.5 * spacing.mean())).mean()
+        commitment = F.mse_loss(latents, codes)
+        # Both are cheapest if the latents shrink to the mean colour, so correlation has a price.
+        correlation = latents.flatten(0, 2).T.cov().square().mean()
+        loss = reconstruction + recipe.commitment * commitment
+        loss = loss + recipe.steadiness * drift + recipe.spread * correlation
+        optimizer.zero_grad()
+        loss.backward()
+        if not torch.nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
+            raise ValueError(f"training diverged at step {step}; lower the learning rate")
+        optimizer.step()
+        schedule.step()
+        if step % 50 == 0:
+            progress.set_postfix(reconstruction=reconstruction.item(), drift=drift.item())
+    return VQVAE({**encoder.folded(), "codebook": codebook.codes})

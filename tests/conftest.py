@@ -1,0 +1,58 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+GPU = torch.cuda.is_available()
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
+
+import cige_fast as cige  # noqa: E402
+from cige_fast.cli.demo import sample_photos  # noqa: E402
+from cige_fast.ops.backend import cpp  # noqa: E402
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+VARIANTS = cpp().variants()
+
+
+class Target:
+    """A back end, with the device that its inputs go to."""
+
+    def __init__(self, backend):
+        self.backend = backend
+        self.device = torch.device("cuda" if backend == "triton" and GPU else "cpu")
+        self.interpreted = backend == "triton" and not GPU
+
+    def __call__(self, values):
+        return torch.as_tensor(values).to(self.device)
+
+
+@pytest.fixture(params=["reference", *(f"cpp-{name}" for name in VARIANTS), "triton"])
+def on(request):
+    """Each back end, and for C++ each instruction set that this processor has."""
+    backend, _, variant = request.param.partition("-")
+    if backend == "triton":
+        pytest.importorskip("triton")
+    before = cpp().variant()
+    cpp().use_variant(variant or before)
+    yield Target(backend)
+    cpp().use_variant(before)
+
+
+@pytest.fixture(scope="session")
+def photos():
+    """uint8 [4, 256, 256, 3]."""
+    return sample_photos()
+
+
+@pytest.fixture(scope="session")
+def reward():
+    return cige.Reward()

@@ -1,0 +1,258 @@
+import copy
+import math
+import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import cige_fast as cige
+from cige_fast import damage
+from cige_fast.ops import backend
+
+
+@pytest.fixture(scope="module")
+def blurred(photos):
+    return damage.blur(photos, 2)
+
+
+@pytest.fixture(scope="module")
+def expected(reward, blurred, photos):
+    return reward(blurred, photos)
+
+
+def floats(pixels):
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous() / 255
+
+
+def test_the_bundled_tokenizer_ranks_damage(reward, photos, expected):
+    assert reward(photos, photos).tolist() == [1] * 4
+    assert reward(damage.jpeg(photos, 90), photos).mean() > 0.95
+    assert (reward(damage.blur(photos, 4), photos) < expected).all()
+    assert reward(np.roll(photos, 1, 0), photos).mean() < 0.04
+
+
+def test_back_ends_agree(on, reward, blurred, photos):
+    size = 32 if on.interpreted else 256
+    ours, theirs = (cige.Reward(backend=name, size=size) for name in (on.backend, "reference"))
+    scores = ours(on(blurred[:2]), on(photos[:2]))
+    assert scores.dtype == torch.float32 and scores.device.type == on.device.type
+    assert torch.allclose(scores.cpu(), theirs(blurred[:2], photos[:2]), atol=2e-3)
+
+
+@pytest.mark.parametrize("shape", [(256, 256), (300, 200), (40, 40)], ids=str)
+def test_every_form_of_a_picture_scores_the_same(reward, photos, tmp_path, shape):
+    pixels = np.stack([Image.fromarray(photo).resize(shape).rotate(1) for photo in photos])
+    paths = [tmp_path / f"{number}.png" for number in range(4)]
+    for path, picture in zip(paths, pixels, strict=True):
+        Image.fromarray(picture).save(path)
+    forms = [
+        torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous(),
+        floats(pixels),
+        floats(pixels).permute(0, 2, 3, 1).contiguous(),
+        pixels / 255,
+        pixels[:, ::-1].copy()[:, ::-1],
+        list(pixels),
+        list(floats(pixels)),
+        [Image.fromarray(picture) for picture in pixels],
+        paths,
+        (str(paths[0]), Image.open(paths[1]), pixels[2], floats(pixels)[3]),
+    ]
+    scores = reward(pixels, photos)
+    assert (scores > 0).all()
+    for form in forms:
+        assert torch.equal(reward(form, photos), scores)
+
+
+def test_grey_tensors_and_mixed_sizes(reward, photos):
+    grey = photos[..., 1:2]
+    assert torch.equal(reward.tokenize(grey), reward.tokenize(grey.repeat(3, 3)))
+    mixed = [photos[0], photos[1, :100], photos[2, :, :77, 0]]
+    assert torch.equal(reward.tokenize(mixed), torch.cat([reward.tokenize([one]) for one in mixed]))
+
+
+def test_value_range_and_overshoot(reward, blurred, photos, expected):
+    signed = cige.Reward(reward.tokenizer, reward.index, value_range=(-1, 1))
+    assert torch.allclose(signed(2 * floats(blurred) - 1, photos), expected, atol=2e-3)
+    for wild in 1.4 * floats(blurred) - 0.2, 1.4 * floats(blurred)[..., :200] - 0.2:
+        assert torch.equal(reward(wild, photos), reward(wild.clamp(0, 1), photos))
+
+
+def test_tokens_and_several_references(reward, blurred, photos, expected):
+    tokens = reward.tokenize(photos)
+    assert tokens.shape == (4, 32, 32)
+    for form in tokens, tokens.short(), tokens.numpy(), list(tokens):
+        assert torch.equal(reward(blurred, form), expected)
+    both = np.stack([photos, blurred], 1)
+    for form in (
+        both,
+        [list(two) for two in both],
+        torch.stack([tokens, reward.tokenize(blurred)], 1),
+    ):
+        assert torch.allclose(reward(blurred, form), (expected + 1) / 2)
+
+
+def test_independent_of_the_batch_and_of_torch_settings(reward, blurred, photos, expected):
+    assert torch.equal(
+        reward(np.tile(blurred, (5, 1, 1, 1))[1:], np.tile(photos, (5, 1, 1, 1))[1:]),
+        expected.repeat(5)[1:],
+    )
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(5)
+        torch.set_default_dtype(torch.float64)
+        with torch.autocast("cpu", torch.bfloat16):
+            scores = cige.Reward()(floats(blurred).requires_grad_(), photos)
+    finally:
+        torch.set_num_threads(threads)
+        torch.set_default_dtype(torch.float32)
+    assert (
+        torch.equal(scores, expected) and not scores.requires_grad and scores.dtype == torch.float32
+    )
+
+
+def test_eight_threads_at_once(blurred, photos, expected):
+    fresh = cige.Reward()
+    with ThreadPoolExecutor(8) as pool:
+        assert all(
+            torch.equal(scores, expected)
+            for scores in pool.map(fresh, [blurred] * 32, [photos] * 32)
+        )
+
+
+@pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader")
+def test_forked_workers_after_the_parent_used_its_threads(reward, blurred, photos, expected):
+    def score(_):
+        torch.set_num_threads(1)
+        tokens = reward.tokenize(photos)
+        grids = tokens.numpy(), tokens[:, None].numpy()
+        ones = backend.cpp().score(*grids, reward.index.table.for_cpp(), 2592, 8192, 2, 2, 0, 3)
+        return reward(blurred, tokens) * torch.from_numpy(ones)  # `ones` came from three threads
+
+    loader = torch.utils.data.DataLoader(
+        range(4), num_workers=2, collate_fn=score, multiprocessing_context="fork", timeout=60
+    )
+    assert [torch.equal(scores, expected) for scores in loader] == [True] * 4
+
+
+def test_copies_and_pickles(reward, blurred, photos, expected):
+    for twin in copy.deepcopy(reward), pickle.loads(pickle.dumps(reward)):
+        assert twin.signature == reward.signature and torch.equal(twin(blurred, photos), expected)
+
+
+def test_torch_compile_passes_through(reward, blurred, photos, expected):
+    compiled = torch.compile(lambda a, b: 2 * reward(a, b), fullgraph=True, backend="aot_eager")
+    for count in 4, 2, 3:
+        assert torch.equal(
+            compiled(floats(blurred[:count]), floats(photos[:count])), 2 * expected[:count]
+        )
+    assert compiled(floats(blurred) * 255, floats(photos)).isnan().all()
+
+
+def test_empty_batches(reward):
+    for empty in [], torch.empty(0, 3, 256, 256), np.empty((0, 9, 9, 3), np.uint8):
+        scores = reward(empty, empty)
+        assert scores.shape == (0,) and scores.dtype == torch.float32
+        assert reward(empty, reward.tokenize(empty)).shape == (0,)
+
+
+def test_signature_names_every_setting(reward):
+    settings = [
+        {},
+        {"beta": 0.5},
+        {"tf": "log"},
+        {"size": 128},
+        {"size": (128, 64)},
+        {"precision": "bf16"},
+    ]
+    signatures = [
+        cige.Reward(reward.tokenizer, reward.index, **each).signature for each in settings
+    ]
+    assert len(set(signatures)) == len(settings) and "resize:128x64" in signatures[4]
+    assert cige.__version__ in signatures[0] and "unbound" not in signatures[0]
+    assert (
+        "unbound"
+        in cige.Reward(reward.tokenizer, cige.Index.build([torch.zeros(2, 2, 2).long()])).signature
+    )
+
+
+def test_bf16_stays_close(reward, blurred, photos, expected):
+    rough = cige.Reward(reward.tokenizer, reward.index, precision="bf16")
+    assert 0 < (rough(blurred, photos) - expected).abs().max() < 0.03
+
+
+@pytest.mark.parametrize("side", [256, 100])
+@pytest.mark.parametrize("name", ["generated", "reference"])
+@pytest.mark.parametrize(
+    "bad, message",
+    [(math.nan, "NaN"), (math.inf, "infinity"), (-0.26, "value_range"), (255, "value_range")],
+)
+def test_one_bad_pixel(reward, photos, name, bad, message, side):
+    images = {key: floats(photos[:2, :side, :side]) for key in ("generated", "reference")}
+    images[name][1, 2, -1, 0] = bad
+    assert cige.Reward(reward.tokenizer, reward.index, check=False)(**images).isnan().tolist() == [
+        False,
+        True,
+    ]
+    with pytest.raises(ValueError, match=rf"{name}\[1\].*{message}"):
+        reward(**images)
+    with pytest.raises(ValueError, match=message):
+        reward.tokenize(list(images[name]))
+
+
+IMAGES = torch.zeros(2, 3, 8, 8)
+
+
+@pytest.mark.parametrize(
+    "generated, reference, error, message",
+    [
+        (IMAGES, IMAGES[:1], ValueError, "unequal batch sizes"),
+        (IMAGES[0], IMAGES, ValueError, "batch dimension"),
+        (IMAGES[..., :3], IMAGES, ValueError, "ambiguous"),
+        (IMAGES[:, :2], IMAGES, ValueError, "channels"),
+        (IMAGES[:, :, :0], IMAGES, ValueError, "no pixels"),
+        (IMAGES.long(), IMAGES, TypeError, "generated must hold uint8"),
+        (IMAGES.to("meta"), IMAGES, TypeError, "holds data"),
+        ("photo.png", IMAGES, TypeError, "list of PIL images or paths"),
+        ([None, None], IMAGES, TypeError, r"generated\[0\]"),
+        (["missing.png"], IMAGES[:1], ValueError, "missing.png"),
+        (IMAGES, IMAGES.long(), ValueError, "read as tokens"),
+        (IMAGES, torch.full((2, 32, 32), 8192), ValueError, "reference holds the token id 8192"),
+        (IMAGES, [[IMAGES[0]], list(IMAGES)], ValueError, "same number"),
+    ],
+)
+def test_bad_input(reward, generated, reference, error, message):
+    with pytest.raises(error, match=message):
+        reward(generated, reference)
+
+
+@pytest.mark.parametrize(
+    "name, value",
+    [("beta", 1), ("tf", "raw"), ("value_range", (1, 0)), ("value_range", 255), ("backend", "gpu"), ("size", 100),
+     ("size", 8), ("precision", "fp8"), ("tokenizer", "nowhere"), ("tokenizer", 3), ("index", 3)],
+)  # fmt: skip
+def test_bad_settings(reward, name, value):
+    with pytest.raises((TypeError, ValueError), match=name):
+        cige.Reward(**{"tokenizer": reward.tokenizer, name: value})
+
+
+def test_a_back_end_that_cannot_run_is_an_error_and_imports_stay_light():
+    script = """
+import os, sys, torch, pytest
+os.environ.pop("TRITON_INTERPRET", None)
+sys.modules["cige_fast._C"] = None
+before = set(sys.modules)
+import cige_fast as cige
+assert not {"triton", "transformers", "skimage", "numba"} & (set(sys.modules) - before)
+with pytest.warns(UserWarning, match="slow reference"):
+    codebook = cige.Codebook(torch.eye(2))
+assert codebook.lookup(torch.eye(2)).tolist() == [0, 1]
+for name in "cpp", "triton":
+    with pytest.raises(ValueError, match=f"backend '{name}'"):
+        codebook.lookup(torch.eye(2), name)
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
