@@ -10,7 +10,7 @@ SOURCES := pyproject.toml setup.py CMakeLists.txt $(shell find csrc -type f)
 WITH_PHOTOS := $(if $(PHOTOS),--photos="$(PHOTOS)")
 CMAKE = cmake -S . -DPython_EXECUTABLE="$$(command -v $(1))" -Dpybind11_DIR="$$($(1) -m pybind11 --cmakedir)"
 
-.PHONY: demo test lint sanitize bench gpu-check
+.PHONY: demo test lint sanitize install-check bench gpu-check
 
 demo: $(VENV)/.demo
 	$(BIN)/cige demo
@@ -28,8 +28,12 @@ sanitize: $(VENV)/.test
 	$(call CMAKE,$(abspath $(BIN))/python) -B build/sanitize -DCIGE_SANITIZE=ON
 	cmake --build build/sanitize --parallel 2
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m pytest -q -n 2 --capture=sys \
-	  --extension=build/sanitize -k "(cpp and not 16384-256) or threads"
+	ASAN_OPTIONS=detect_leaks=0 CIGE_TEST_BUILD="$(CURDIR)/build/sanitize" \
+	$(BIN)/python -m pytest -q -n 2 --capture=sys -k "(cpp and not 16384-256) or threads"
+
+# Installs a wheel made from the source archive, and the last commit by its git URL.
+install-check: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n 2 tests/install_check.py
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m pytest bench -q $(WITH_PHOTOS) --results=bench/results/cpu.json
@@ -41,8 +45,8 @@ gpu-check:
 	$(call CMAKE,$(PYTHON)) -B build/gpu-check
 	cmake --build build/gpu-check --parallel 8
 	cmake --install build/gpu-check --prefix .
-	OMP_NUM_THREADS=2 $(PYTHON) -m pytest -q -n 6 -k "(triton or test_gpu) and not test_compile"
-	$(PYTHON) -m bench.gpu $(WITH_PHOTOS)
+	OMP_NUM_THREADS=2 $(PYTHON) -m pytest -q -n 8 -k "(triton or test_gpu) and not test_compile.py"
+	TRITON_CACHE_DIR="$$(mktemp -d)" $(PYTHON) -m bench.gpu $(WITH_PHOTOS)
 	$(PYTHON) -m bench.report
 
 $(BIN)/python:

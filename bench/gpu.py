@@ -17,7 +17,6 @@ from torch import Tensor
 import cige_fast as cige
 from bench import gpu_tiles, workloads
 from bench.torch_peers import TokenScorer, eager_encoder, eager_lookup
-from tests import oracle
 from tests.inputs import codes_and_latents
 
 Row = dict[str, Any]
@@ -60,13 +59,9 @@ def lookups(work: str, codes: Tensor, latents: Tensor, peers: dict[str, Call]) -
     codebook = cige.Codebook(codes)
     exact = codebook.lookup(latents, "reference")
     for name, call in {"cige_fast": lambda: codebook.lookup(latents), **peers}.items():
-        ids = call().flatten()
-        differ = ids != exact
-        wrong = (
-            int(oracle.inexact(ids[differ], latents[differ], codes).sum()) if differ.any() else 0
-        )
-        assert wrong == 0 if name == "cige_fast" else wrong < len(ids) / 2, (work, name, wrong)
-        yield {"work": work, "name": name, "seconds": seconds(call), "wrong": wrong / len(ids)}
+        wrong = workloads.share_wrong(call().flatten(), exact, latents, codes)
+        assert wrong <= (0 if name == "cige_fast" else 0.5), (work, name, wrong)
+        yield {"work": work, "name": name, "seconds": seconds(call), "wrong": wrong}
 
 
 def scores(work: str, expected: Tensor, calls: dict[str, tuple[Call, float]]) -> Iterator[Row]:

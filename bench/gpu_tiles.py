@@ -16,8 +16,13 @@ from cige_fast.kernels import conv, launch, lookup, score
 from cige_fast.tokenizers.vqvae import PATCH
 from tests.inputs import codes_and_latents
 
-LOOKUP = [{"warps": 8}, {"stages": 2}, {"rows": 256, "warps": 8}, {"codes": 64}]
-SCORE = [{"blocks": 512}, {"blocks": 512, "warps": 16}, {"warps": 4}]
+LOOKUP = [{"warps": 4, "slots": 32}, {"stages": 2}, {"decide_rows": 2}, {"decide_dims": 16}]
+SCORE = [
+    {"blocks": 128, "warps": 4},
+    {"blocks": 512, "warps": 16},
+    {"registers": 64},
+    {"registers": 128},
+]
 CONV = [{"warps": 8}, {"depth": 64}, {"pixels": 64}, {"stages": 2}]
 
 

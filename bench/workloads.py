@@ -11,6 +11,7 @@ from cige_fast.cli.demo import sample_photos
 from cige_fast.files import list_images, read_image
 from cige_fast.images import Pixels
 from cige_fast.tokenizers.vqvae import VQVAE
+from tests import oracle
 
 
 def photos(folder: str | None, count: int) -> np.ndarray:
@@ -39,3 +40,24 @@ def latents(tokenizer: cige.tokenizers.Tokenizer, images: Tensor) -> tuple[Tenso
     assert isinstance(tokenizer, VQVAE)
     parts = [tokenizer.latents(Pixels(part)).flatten(0, 2) for part in images.split(16)]
     return tokenizer.weights["codebook"].to(images.device), torch.cat(parts)
+
+
+def pixel_codebook(images: Tensor, queries: int) -> tuple[Tensor, Tensor]:
+    """8192 k-means codes of grey 8×8 patches, and the patches of `queries` other images."""
+    patches = images.mean(1).unfold(1, 8, 8).unfold(2, 8, 8).reshape(-1, 64)
+    held_out, points = patches[: queries * 1024], patches[queries * 1024 :][: 2**17]
+    codes = points[torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[:8192]]
+    for _ in range(5):
+        ids = cige.Codebook(codes).lookup(points)
+        codes = codes.scatter_reduce(
+            0, ids[:, None].expand(-1, 64), points, "mean", include_self=False
+        )
+    return codes, held_out
+
+
+def share_wrong(ids: Tensor, exact: Tensor, latents: Tensor, codes: Tensor) -> float:
+    """The share of ids that the definition does not allow, given ids that it does."""
+    differ = ids != exact
+    if not differ.any():
+        return 0.0
+    return int(oracle.inexact(ids[differ], latents[differ], codes).sum()) / len(ids)

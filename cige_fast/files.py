@@ -12,8 +12,7 @@ from cige_fast.storage import PathLike
 
 EXTENSIONS = frozenset(
     f".{extension}"
-    for extension in ("apng avif bmp gif heic heif jfif jp2 jpe jpeg jpg jxl pbm pgm png pnm ppm "
-                      "tga tif tiff webp").split()
+    for extension in ["apng", "avif", "bmp", "gif", "heic", "heif", "jfif", "jp2", "jpe", "jpeg", "jpg", "jxl", "pbm", "pgm", "png", "pnm", "ppm", "tga", "tif", "tiff", "webp"]
 )  # fmt: skip
 # Not EPS and the like, for which Pillow runs other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "JPEG2000", "PPM", "TIFF", "TGA")

@@ -2,14 +2,18 @@
 #pragma once
 
 // The keys of the blocks that start at ids[0] to ids[count - 1], in a grid `width` wide.
-inline void hash_run(const int64_t* ids, int64_t width, int n, int64_t count, int64_t* __restrict keys) {
-  std::fill_n(keys, count, 0x243F6A8885A308D3);
-  for (int offset = 0; offset < n * n; ++offset) {
-    const int64_t* part = ids + offset / n * width + offset % n;
-    for (int64_t i = 0; i < count; ++i) {
-      const uint64_t key = static_cast<uint64_t>(keys[i] ^ part[i]) * 0x5851F42D4C957F2D;
-      keys[i] = static_cast<int64_t>(key ^ key >> 32);
+template <int kN = 4>
+void hash_run(const int64_t* ids, int64_t width, int n, int64_t count, int64_t* __restrict keys) {
+  if constexpr (kN > 1) {
+    if (n < kN) return hash_run<kN - 1>(ids, width, n, count, keys);
+  }
+  for (int64_t i = 0; i < count; ++i) {
+    uint64_t key = 0x243F6A8885A308D3;
+    CIGE_UNROLL for (int offset = 0; offset < kN * kN; ++offset) {
+      key = (key ^ ids[i + offset / kN * width + offset % kN]) * 0x5851F42D4C957F2D;
+      key ^= key >> 32;
     }
+    keys[i] = static_cast<int64_t>(key);
   }
 }
 

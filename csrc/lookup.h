@@ -54,13 +54,7 @@ class ScreenedCodes final : public Codes {
   void run(const T* latents, int64_t count, int64_t* ids, int threads) const {
     parallel_for(count, kBatch, threads, [&](int64_t begin, int64_t end) {
       Batch batch(exact_, latents + begin * dim, end - begin);
-      if (tree_) {
-        size_t kept = 0;
-        for (Query* query : batch.open) {
-          if (tree_->search(exact_, *query, budget_) >= budget_) batch.open[kept++] = query;
-        }
-        batch.open.resize(kept);
-      }
+      if (tree_) tree_->search(exact_, batch.open, budget_);
       if (bytes_ && !batch.open.empty()) sweep(*bytes_, exact_, batch.open, most_offers_);
       if (!batch.open.empty()) sweep(floats_, exact_, batch.open, INT64_MAX);
       for (int64_t i = begin; i < end; ++i) ids[i] = batch.queries[i - begin].id;
@@ -92,9 +86,8 @@ class ScreenedCodes final : public Codes {
     int64_t best = kTrials * budget_ * 3 / 4;
     for (int pairs : {2, 4, 6, 8, 12, 16}) {
       auto tree = std::make_unique<Tree>(in, projected, pairs);
-      int64_t cost = 0;
       Batch batch(exact_, trials.data(), kTrials);
-      for (Query* query : batch.open) cost += tree->search(exact_, *query, budget_);
+      const int64_t cost = tree->search(exact_, batch.open, budget_);
       if (cost < best) {
         best = cost;
         tree_ = std::move(tree);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "score/bitmaps.h"
-#include "score/subsets.h"
+#include "score/groups.h"
 
 CIGE_INLINE Floats term_frequency(Ints hits, int form) {
   const Floats count = __builtin_convertvector(hits, Floats);
@@ -41,12 +41,13 @@ inline double score_pair(const Grids& generated, const Grids& reference, const T
   struct Scratch {
     Pair pair;
     BitmapCounter bitmaps;
-    SubsetCounter subsets;
+    GroupCounter groups;
   };
-  static thread_local Scratch scratch;
+  static thread_local const auto memory = std::make_unique<Scratch>();
+  Scratch& scratch = *memory;
   Pair& pair = scratch.pair;
   if (!pair.prepare(generated, reference, table, settings)) return NAN;
-  SubsetCounter::suits(pair) ? scratch.subsets.count(pair) : scratch.bitmaps.count(pair);
+  GroupCounter::suits(pair) ? scratch.groups.count(pair) : scratch.bitmaps.count(pair);
   return cosine(pair, settings.form);
 }
 

@@ -105,11 +105,12 @@ def conv(
     out = values.new_empty((batch, height // stride, width // stride, filters.outputs))
     total = out.numel() // filters.outputs
     channels = min(tiles.channels, filters.outputs)
+    pixels = tiles.pixels if filters.kernel > 1 else tiles.pixels // 2  # these only move memory
     launch(
-        _conv, ceil_div(total, tiles.pixels) * (filters.outputs // channels),
+        _conv, ceil_div(total, pixels) * (filters.outputs // channels),
         aligned(values), filters.weights, filters.bias, out, total, height, width, 1 / filters.scale,
         INPUTS=inputs, OUTPUTS=filters.outputs, KERNEL=filters.kernel, STRIDE=stride, RELU=relu,
-        PIXELS=tiles.pixels, CHANNELS=channels, DEPTH=tiles.depth,
+        PIXELS=pixels, CHANNELS=channels, DEPTH=tiles.depth,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return out

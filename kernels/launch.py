@@ -7,12 +7,26 @@ import triton
 from torch import Tensor
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
+_compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
 
 
-def launch(kernel: Any, programs: int, first: Tensor, *args: Any, **constants: Any) -> None:
-    """Runs `kernel(first, *args)` on the current stream of `first`'s device."""
-    with torch.cuda.device(first.get_device()):
-        kernel[(programs,)](first, *args, **constants)
+def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
+    """Runs a kernel on the current stream of its first argument's device.
+
+    Triton's own search for the compiled kernel takes longer than most of ours run, so it is done
+    once. That is sound because pointers are `aligned` and no kernel specialises on an integer.
+    """
+    if INTERPRETED:
+        return kernel[(programs,)](*args, **constants)
+    device = args[0].get_device()
+    types = [arg.dtype for arg in args if isinstance(arg, Tensor)]
+    key = kernel.fn, device, *types, *constants.values()
+    with torch.cuda.device(device):
+        if known := _compiled.get(key):
+            known[0][programs, 1, 1](*args, *known[1])
+        else:
+            rest = [constants[name] for name in kernel.arg_names[len(args) :]]
+            _compiled[key] = kernel[(programs,)](*args, **constants, enable_fp_fusion=True), rest
 
 
 def aligned(tensor: Tensor) -> Tensor:

@@ -29,17 +29,21 @@ class Tiles:
     codes: int = 128
     slots: int = 16
     dims: int = 64  # wider latents are read again for each tile of codes
-    warps: int = 4
+    warps: int = 8
     stages: int = 3
     decide_rows: int = 4
-    decide_dims: int = 16
+    decide_dims: int = 32
     decide_warps: int = 1
 
 
 def default_tiles(dim: int, shared_memory: int) -> Tiles:
+    if dim <= 16:
+        return Tiles(dims=16, warps=4, decide_rows=8)
     if 64 < dim <= 256 and shared_memory > 200_000:
-        return Tiles(dims=power_of_two(dim), warps=8, stages=2)
-    return Tiles(dims=min(64, max(16, power_of_two(dim))), warps=4 if dim <= 64 else 8)
+        return Tiles(dims=power_of_two(dim), slots=32, stages=2, decide_rows=2, decide_dims=64)
+    if dim > 64:
+        return Tiles(slots=32, stages=2, decide_rows=2, decide_dims=64)
+    return Tiles(dims=power_of_two(dim))
 
 
 @triton.jit
@@ -264,6 +268,7 @@ def lookup(latents: Tensor, codes: Codes) -> Tensor:
     """[N, D] latents -> int64 [N]."""
     latents, tiles = aligned(latents), codes.tiles
     count, dim = latents.shape
+    wide = torch.float64 in (latents.dtype, codes.exact.dtype)  # twice the registers a value
     programs, padded = ceil_div(count, tiles.rows), len(codes.centre)
     rounded = latents.new_empty((programs * tiles.rows, padded), dtype=torch.float16)
     stats = latents.new_empty((len(rounded), 2), dtype=torch.float32)
@@ -272,7 +277,7 @@ def lookup(latents: Tensor, codes: Codes) -> Tensor:
     launch(
         _round, len(rounded) // 32,
         latents, codes.centre, codes.scale, rounded, stats, count,
-        DIM=dim, PADDED=padded, COSINE=codes.cosine, ROWS=32, DIMS=min(tiles.dims, 64),
+        DIM=dim, PADDED=padded, COSINE=codes.cosine, ROWS=32, DIMS=min(tiles.dims, 64 >> wide),
     )  # fmt: skip
     launch(
         _screen, programs,
@@ -281,12 +286,11 @@ def lookup(latents: Tensor, codes: Codes) -> Tensor:
         PADDED=padded, ROWS=tiles.rows, CODES=tiles.codes, SLOTS=tiles.slots, DIMS=tiles.dims,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
-    dims = min(power_of_two(dim), tiles.decide_dims)
-    rows = tiles.decide_rows * max(1, 8 // dims)
+    dims = min(power_of_two(dim), tiles.decide_dims >> wide)
     launch(
-        _decide, ceil_div(count, rows),
+        _decide, ceil_div(count, tiles.decide_rows),
         latents, codes.exact, codes.ids, cells, ids, count,
-        DIM=dim, COSINE=codes.cosine, ROWS=rows, CELL=tiles.codes // tiles.slots,
+        DIM=dim, COSINE=codes.cosine, ROWS=tiles.decide_rows, CELL=tiles.codes // tiles.slots,
         SLOTS=tiles.slots, DIMS=dims, num_warps=tiles.decide_warps, num_stages=1,
     )  # fmt: skip
     return ids

@@ -2,8 +2,14 @@
 
 Ids are split into 5-bit digits. For each chunk of 128 blocks, position in the block and digit,
 `_pack` makes a table from the digit's value to the bitmap of the blocks that have it. `_count`
-then compares a block with a whole chunk by reading one row of each table. Inside a word the blocks
-go from common to rare, so the lowest matching bit has the lowest idf.
+then compares a block with a whole chunk by reading one entry of each table. Inside a word the
+blocks go from common to rare, so the lowest matching bit has the lowest idf.
+
+A chunk's record is made of rows of 128 words:
+    0             how many digits have tables; the higher ones are all 0
+    1             each block's idf: 0 for padding, NaN if an id is out of range
+    2 + position  each block's id at that position
+    then          a table [WORDS, 32] for each digit and position
 """
 
 from dataclasses import dataclass
@@ -19,7 +25,6 @@ from cige_fast.kernels.launch import aligned, ceil_div, launch
 
 WORDS = tl.constexpr(4)
 CHUNK = tl.constexpr(32 * 4)  # a grid's blocks are padded to whole chunks
-TABLE = tl.constexpr(32 * 4)
 LOW_DIGITS = tl.constexpr(3)  # always compared; the others only where ids need them
 SCRATCH_BYTES = 2**30
 
@@ -28,6 +33,7 @@ SCRATCH_BYTES = 2**30
 class Tiles:
     blocks: int = 256
     warps: int = 8
+    registers: int = 80  # without a limit of its own, the assembler spills to gain occupancy
 
 
 @triton.jit
@@ -35,36 +41,34 @@ def _popcount(words):
     """The compiler turns this into one instruction, and the interpreter can run it."""
     words -= (words >> 1) & 0x55555555
     words = (words & 0x33333333) + ((words >> 2) & 0x33333333)
-    return (((words + (words >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24
+    return ((((words + (words >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+
+
+@triton.jit
+def _log_ratio(documents, counts):
+    """ln(documents / counts), accurate also for a block that nearly every image has."""
+    excess = (documents - counts).to(tl.float32) / counts.to(tl.float32)
+    ratio = 1 + excess
+    return tl.where(ratio == 1, excess, tl.log(ratio) * (excess / tl.maximum(ratio - 1, 1e-30)))
 
 
 @triton.jit(
     do_not_specialize=[
-        "bits",
-        "documents",
-        "top_id",
-        "digits",
-        "batch",
-        "height",
-        "width",
-        "other_height",
-        "other_width",
+        "bits", "record_rows", "documents", "top_id", "batch",
+        "height", "width", "other_height", "other_width",
     ]
-)
+)  # fmt: skip
 def _pack(
     generated_ptr,  # [batch, height, width]
     reference_ptr,  # [batch * m, other_height, other_width]
-    ids_ptr,  # out [chunks, N², CHUNK]
-    idf_ptr,  # out [chunks, CHUNK]: 0 for padding, NaN if an id is out of range
-    tables_ptr,  # out [chunks, digits, N², 32, WORDS]
-    used_ptr,  # out [chunks]: how many digits have tables; the higher ones are all 0
+    records_ptr,  # out [chunks, record_rows, CHUNK]
     keys_ptr,
     counts_ptr,
     directory_ptr,
     bits,
+    record_rows,
     documents,
     top_id,
-    digits,
     batch,
     height,
     width,
@@ -72,125 +76,136 @@ def _pack(
     other_width,
     N: tl.constexpr,
 ):
-    chunk = tl.program_id(0)
-    place, tokens_ptr = chunk, generated_ptr
+    chunk, tokens_ptr = tl.program_id(0), generated_ptr
+    records_ptr += chunk.to(tl.int64) * record_rows * CHUNK
     generated_chunks = batch * tl.cdiv((height - N + 1) * (width - N + 1), CHUNK)
     if chunk >= generated_chunks:
-        place, tokens_ptr = chunk - generated_chunks, reference_ptr
+        chunk, tokens_ptr = chunk - generated_chunks, reference_ptr
         height, width = other_height, other_width
     across = width - N + 1
     total = (height - N + 1) * across
-    grid, part = place // tl.cdiv(total, CHUNK), place % tl.cdiv(total, CHUNK)
+    tokens_ptr += (chunk // tl.cdiv(total, CHUNK)).to(tl.int64) * height * width
     lanes, words = tl.arange(0, 32)[:, None], tl.arange(0, WORDS)[None, :]
-    blocks = part * CHUNK + words * 32 + lanes
+    blocks = chunk % tl.cdiv(total, CHUNK) * CHUNK + words * 32 + lanes
     live = blocks < total
-    corners = (
-        tokens_ptr + grid.to(tl.int64) * height * width + blocks // across * width + blocks % across
-    )
+    corners = tokens_ptr + (blocks + blocks // across * (N - 1))
 
     keys = block_keys(corners, width, live, N)
     counts = find_counts(keys, live, keys_ptr, counts_ptr, directory_ptr, bits)
-    # float32 would lose the weight of a block that nearly every image has.
-    idf = tl.log(documents.to(tl.float64) / tl.maximum(counts, 1).to(tl.float64)).to(tl.float32)
+    idf = _log_ratio(documents, tl.maximum(counts, 1))
     earlier = (lanes[None, :, :] < lanes[:, None, :]).to(tl.int32)
     rank = tl.sum((counts[None, :, :] + earlier > counts[:, None, :]).to(tl.int32), 1)
+    own_ptr, own_bit = records_ptr + words * 32 + rank, 1 << rank
 
-    largest = tl.zeros([32, WORDS], tl.int32)
-    for offset in range(N * N):
-        given = tl.load(corners + offset // N * width + offset % N, live, other=0)
+    present = tl.zeros([32, WORDS], tl.int32)
+    for position in range(N * N):
+        given = tl.load(corners + position // N * width + position % N, live, other=0)
         valid = (given >= 0) & (given <= top_id)
         idf = tl.where(valid, idf, float("nan"))
-        largest |= given.to(tl.int32) & 0x7FFFFFFF
-    used = tl.sum(((tl.max(largest) >> tl.arange(0, 32)) != 0).to(tl.int32))
-    used = tl.minimum(tl.maximum(tl.cdiv(used, 5), LOW_DIGITS), digits)
-    wide = chunk.to(tl.int64)
-    tl.store(used_ptr + chunk, used)
-    tl.store(idf_ptr + wide * CHUNK + words * 32 + rank, tl.where(live, idf, 0.0))
+        present |= tl.where(valid, given.to(tl.int32), 0)
+    digits = tl.sum(((tl.max(present) >> tl.arange(0, 32)) != 0).to(tl.int32))
+    digits = tl.maximum(tl.cdiv(digits, 5), LOW_DIGITS)
+    tl.store(records_ptr, digits)
+    tl.store(own_ptr + CHUNK, tl.where(live, idf, 0.0).to(tl.int32, bitcast=True))
 
-    real = tl.sum(live.to(tl.int32) << rank, 0, keep_dims=True)
-    tables_ptr += wide * digits * (N * N * TABLE) + lanes * WORDS + words
-    for offset in range(N * N):
-        ids = tl.load(corners + offset // N * width + offset % N, live, other=0).to(tl.int32)
-        tl.store(ids_ptr + (wide * N * N + offset) * CHUNK + words * 32 + rank, ids)
-        for digit in range(used):
+    real = tl.sum(tl.where(live, own_bit, 0), 0, keep_dims=True)
+    for position in range(N * N):
+        ids = tl.load(corners + position // N * width + position % N, live, other=0).to(tl.int32)
+        tl.store(own_ptr + (2 + position) * CHUNK, ids)
+        for digit in range(digits):
             table = tl.broadcast_to(real, [32, WORDS])
             for bit in tl.static_range(5):
-                plane = tl.sum((ids >> 5 * digit >> bit & 1) << rank, 0, keep_dims=True)
+                plane = tl.sum(tl.where(ids & 1 << bit != 0, own_bit, 0), 0, keep_dims=True)
                 table &= plane ^ ((lanes >> bit & 1) - 1)
-            tl.store(tables_ptr + (digit * N * N + offset) * TABLE, table)
+            tl.store(records_ptr + _table_start(digit, position, N * N) + words * 32 + lanes, table)
+            ids >>= 5
 
 
 @triton.jit
-def _add_bit(digit, carry):
-    return digit ^ carry, digit & carry
+def _table_start(digit, position, POSITIONS: tl.constexpr):
+    return (2 + (1 + digit) * POSITIONS + position) * CHUNK
 
 
 @triton.jit
-def _matches(ids, tables_ptr, used, compared, T: tl.constexpr, WIDE: tl.constexpr):
-    """[blocks, WORDS]: for each block, the blocks of one chunk with T or more equal tokens."""
-    POSITIONS: tl.constexpr = len(ids)
-    shape: tl.constexpr = [ids[0].shape[0], WORDS]
-    tables_ptr += tl.arange(0, WORDS)[None, :]
-    # A counter for each bit, held in binary; it starts T short of overflowing.
-    BITS: tl.constexpr = (T > 1) + (T > 2) + (T > 4) + (T > 8)
-    START: tl.constexpr = (1 << BITS) - T
-    ones = tl.full(shape, -(START & 1), tl.int32)
-    twos = tl.full(shape, -(START >> 1 & 1), tl.int32)
-    fours = tl.full(shape, -(START >> 2 & 1), tl.int32)
-    eights = tl.zeros(shape, tl.int32)
-    found = tl.zeros(shape, tl.int32)
-    for offset in tl.static_range(POSITIONS):
-        equal = tl.full(shape, -1, tl.int32)
+def _step(pair, part):
+    """From a pair's first record to that of a chunk. The generated grid's chunks come first."""
+    gap, chunks, _, record_rows = pair
+    return (part + tl.where(part < chunks, 0, gap)).to(tl.int64) * (record_rows * CHUNK)
+
+
+@triton.jit
+def _add(counter, carry):
+    """Adds a bitmap to a binary counter for each bit. The last of its digits keeps any overflow."""
+    digits = ()
+    for place in tl.static_range(len(counter) - 1):
+        digits += (counter[place] ^ carry,)
+        carry &= counter[place]
+    return digits + (counter[len(counter) - 1] | carry,)
+
+
+@triton.jit
+def _compare(
+    counters, ids, first_ptr, step, position, digits, POSITIONS: tl.constexpr, FEW: tl.constexpr
+):
+    """Counts, for each word of a chunk, the blocks that have `ids` at `position`."""
+    updated = ()
+    for word in tl.static_range(WORDS):
+        equal = tl.full(ids.shape, -1, tl.int32)
         for low in tl.static_range(LOW_DIGITS):
-            value = ids[offset] >> 5 * low & 31
-            equal &= tl.load(tables_ptr + (low * POSITIONS + offset) * TABLE + value * WORDS)
-        if WIDE:
-            for digit in range(LOW_DIGITS, compared):
-                high = ids[offset] >> 5 * digit & 31
-                row_ptr = (
-                    tables_ptr
-                    + (tl.minimum(digit, used - 1) * POSITIONS + offset) * TABLE
-                    + high * WORDS
-                )
-                equal &= tl.where(digit < used, tl.load(row_ptr), tl.where(high == 0, -1, 0))
-        if BITS > 0:
-            ones, equal = _add_bit(ones, equal)
-        if BITS > 1:
-            twos, equal = _add_bit(twos, equal)
-        if BITS > 2:
-            fours, equal = _add_bit(fours, equal)
-        if BITS > 3:
-            eights, equal = _add_bit(eights, equal)
-        found |= equal
-    return found.to(tl.uint32)
+            entry_ptr = first_ptr + (ids >> 5 * low & 31)  # the same for every chunk
+            equal &= tl.load(
+                entry_ptr + step + (_table_start(low, position, POSITIONS) + 32 * word)
+            )
+        if not FEW:
+            for digit in range(LOW_DIGITS, digits):
+                high, stored = ids >> 5 * digit & 31, tl.load(first_ptr + step)
+                table = _table_start(tl.minimum(digit, stored - 1), position, POSITIONS)
+                entry = tl.load(first_ptr + step + table + 32 * word + high)
+                equal &= tl.where(digit < stored, entry, tl.where(high == 0, -1, 0))
+        updated += (_add(counters[word], equal),)
+    return updated
 
 
 @triton.jit
 def _scan(
-    ids, idf_ptr, tables_ptr, used_ptr, digits, compared, pair, T: tl.constexpr, WIDE: tl.constexpr
+    own_ptr, first_ptr, pair, digits, POSITIONS: tl.constexpr, T: tl.constexpr, FEW: tl.constexpr
 ):
-    """Each block's matches in the generated grid and in both grids, and their lowest idf."""
-    BLOCKS: tl.constexpr = ids[0].shape[0]
-    idf = tl.full([BLOCKS, WORDS], float("inf"), tl.float32)
-    in_generated = tl.zeros([BLOCKS], tl.int32)
-    in_both = tl.zeros([BLOCKS], tl.int32)
-    for part in range(pair[3]):
-        chunk = _chunk(pair, part)
-        chunk_ptr = tables_ptr + chunk * digits * (len(ids) * TABLE)
-        found = _matches(ids, chunk_ptr, tl.load(used_ptr + chunk), compared, T, WIDE)
-        in_both += tl.sum(_popcount(found).to(tl.int32), 1)
-        in_generated = tl.where(part < pair[2], in_both, in_generated)
-        lowest = _popcount((found - 1) & (found ^ 0xFFFFFFFF)).to(tl.int32)
-        matched_ptr = idf_ptr + chunk * CHUNK + tl.arange(0, WORDS)[None, :] * 32 + lowest
-        idf = tl.minimum(idf, tl.load(matched_ptr, found != 0, other=float("inf")))
-    return in_generated, in_both, tl.min(idf, 1)
+    """Each block's matches in the generated grid and in both grids, and their lowest idf.
 
-
-@triton.jit
-def _chunk(pair, part):
-    """Where a pair's chunks are stored: the generated grid's come first."""
-    generated, reference, chunks, _ = pair
-    return part + tl.where(part < chunks, generated, reference - chunks)
+    With FEW positions and digits, the addresses of all table entries stay in registers.
+    """
+    BITS: tl.constexpr = (T > 1) + (T > 2) + (T > 4) + (T > 8)
+    start = ()  # T short of overflowing
+    for place in tl.static_range(BITS + 1):
+        start += (tl.full(own_ptr.shape, -((1 << BITS) - T >> place & 1), tl.int32),)
+    held = ()
+    for position in tl.static_range(POSITIONS if FEW else 0):
+        held += (tl.load(own_ptr + (2 + position) * CHUNK),)
+    idf = tl.full(own_ptr.shape, float("inf"), tl.float32)
+    in_generated = tl.zeros(own_ptr.shape, tl.int32)
+    in_both = tl.zeros(own_ptr.shape, tl.int32)
+    for part in range(pair[2]):
+        step = _step(pair, part)
+        counters = start, start, start, start  # one for each word
+        if FEW:
+            for fixed in tl.static_range(POSITIONS):
+                counters = _compare(
+                    counters, held[fixed], first_ptr, step, fixed, digits, POSITIONS, FEW
+                )
+        else:
+            for at in range(POSITIONS):
+                ids = tl.load(own_ptr + (2 + at) * CHUNK)
+                counters = _compare(counters, ids, first_ptr, step, at, digits, POSITIONS, FEW)
+        for word in tl.static_range(WORDS):
+            found = counters[word][BITS].to(tl.uint32)
+            in_both += _popcount(found)
+            lowest = _popcount((found - 1) & (found ^ 0xFFFFFFFF))
+            idf_ptr = first_ptr + step + lowest + (CHUNK + 32 * word)
+            idf = tl.minimum(
+                idf, tl.load(idf_ptr, found != 0, 0x7F800000).to(tl.float32, bitcast=True)
+            )
+        in_generated = tl.where(part < pair[1], in_both, in_generated)
+    return in_generated, in_both, idf
 
 
 @triton.jit
@@ -199,14 +214,13 @@ def _term_frequency(hits, form):
     return tl.where(form == 0, hits, tl.where(form == 1, tl.log(1 + hits), tl.minimum(hits, 1.0)))
 
 
-@triton.jit(do_not_specialize=["digits", "batch", "references", "chunks", "other_chunks", "form"])
+@triton.jit(
+    do_not_specialize=["record_rows", "batch", "references", "chunks", "other_chunks", "form"]
+)
 def _count(
-    ids_ptr,
-    idf_ptr,
-    tables_ptr,
-    used_ptr,
+    records_ptr,
     sums_ptr,  # out [programs, 3]: the product and the two squared norms
-    digits,
+    record_rows,
     batch,
     references,
     chunks,
@@ -216,41 +230,31 @@ def _count(
     T: tl.constexpr,
     BLOCKS: tl.constexpr,
 ):
-    program = tl.program_id(0).to(tl.int64)
     both = chunks + other_chunks
     parts = tl.cdiv(both * CHUNK, BLOCKS)
     number = tl.program_id(0) // parts
-    pair = (
-        (number // references).to(tl.int64) * chunks,
-        batch.to(tl.int64) * chunks + number.to(tl.int64) * other_chunks,
-        chunks,
-        both,
-    )
+    first = number // references * chunks
+    first_ptr = records_ptr + first.to(tl.int64) * record_rows * CHUNK
+    pair = (batch - 1) * chunks + number * other_chunks - first, chunks, both, record_rows
     blocks = tl.program_id(0) % parts * BLOCKS + tl.arange(0, BLOCKS)
-    own = _chunk(pair, tl.minimum(blocks // CHUNK, both - 1))
-    ids = ()
-    for offset in tl.static_range(N * N):
-        ids += (tl.load(ids_ptr + (own * N * N + offset) * CHUNK + blocks % CHUNK)[:, None],)
-    compared = 0
+    own_ptr = first_ptr + _step(pair, tl.minimum(blocks // CHUNK, both - 1)) + blocks % CHUNK
+    digits = 0
     for start in range(0, both, 32):
         some = tl.minimum(start + tl.arange(0, 32), both - 1)
-        compared = tl.maximum(compared, tl.max(tl.load(used_ptr + _chunk(pair, some))))
-    if compared > LOW_DIGITS:
-        in_generated, in_both, idf = _scan(
-            ids, idf_ptr, tables_ptr, used_ptr, digits, compared, pair, T, True
-        )
+        digits = tl.maximum(digits, tl.max(tl.load(first_ptr + _step(pair, some))))
+    if N > 2 or digits > LOW_DIGITS:
+        in_generated, in_both, idf = _scan(own_ptr, first_ptr, pair, digits, N * N, T, False)
     else:
-        in_generated, in_both, idf = _scan(
-            ids, idf_ptr, tables_ptr, used_ptr, digits, compared, pair, T, False
-        )
+        in_generated, in_both, idf = _scan(own_ptr, first_ptr, pair, digits, N * N, T, True)
 
-    own_idf = tl.load(idf_ptr + own * CHUNK + blocks % CHUNK, blocks < both * CHUNK, other=0.0)
+    own_idf = tl.load(own_ptr + CHUNK, blocks < both * CHUNK, other=0).to(tl.float32, bitcast=True)
     weight = tl.where(own_idf > 0, idf * idf / tl.maximum(in_both, 1), own_idf)
     ours = _term_frequency(in_generated, form)
     theirs = _term_frequency(in_both - in_generated, form)
-    tl.store(sums_ptr + 3 * program, tl.sum(ours * theirs * weight))
-    tl.store(sums_ptr + 3 * program + 1, tl.sum(ours * ours * weight))
-    tl.store(sums_ptr + 3 * program + 2, tl.sum(theirs * theirs * weight))
+    sums_ptr += 3 * tl.program_id(0).to(tl.int64)
+    tl.store(sums_ptr, tl.sum(ours * theirs * weight))
+    tl.store(sums_ptr + 1, tl.sum(ours * ours * weight))
+    tl.store(sums_ptr + 2, tl.sum(theirs * theirs * weight))
 
 
 @triton.jit(do_not_specialize=["references", "parts"])
@@ -285,35 +289,35 @@ def score(
     tiles: Tiles = Tiles(),
 ) -> Tensor:
     """int64 [B, H, W] against [B, m, H', W'] -> float32 [B]; NaN where an id is out of range."""
-    batch, references = reference.shape[:2]
-    chunks, other_chunks = (
-        ceil_div((grid.shape[-2] - n + 1) * (grid.shape[-1] - n + 1), CHUNK.value)
-        for grid in (generated, reference)
-    )
+    _, height, width = generated.shape
+    batch, references, other_height, other_width = reference.shape
+    chunks = ceil_div((height - n + 1) * (width - n + 1), CHUNK.value)
+    other_chunks = ceil_div((other_height - n + 1) * (other_width - n + 1), CHUNK.value)
     digits = max(LOW_DIGITS.value, ceil_div((id_limit - 1).bit_length(), 5))
+    record_rows = 2 + (1 + digits) * n * n
     sample_chunks = chunks + references * other_chunks
-    most = max(1, SCRATCH_BYTES // (sample_chunks * ((digits + 1) * n * n + 1) * 4 * CHUNK.value))
+    sample_words = sample_chunks * record_rows * CHUNK.value
+    most = max(1, SCRATCH_BYTES // (4 * sample_words))
     if batch > most:
         pieces = zip(generated.split(most), reference.split(most), strict=True)
         settings = table, documents, id_limit, n, threshold, form, tiles
         return torch.cat([score(ours, theirs, *settings) for ours, theirs in pieces])
 
-    total = batch * sample_chunks
-    ids = generated.new_empty(total * n * n * CHUNK.value, dtype=torch.int32)
-    idf = ids.new_empty(total * CHUNK.value, dtype=torch.float32)
-    tables, used = ids.new_empty(total * digits * n * n * TABLE.value), ids.new_empty(total)
+    records = generated.new_empty(batch * sample_words, dtype=torch.int32)
     launch(
-        _pack, total,
-        aligned(generated), aligned(reference), ids, idf, tables, used, *table,
-        documents, id_limit - 1, digits, batch, *generated.shape[1:], *reference.shape[2:],
+        _pack, batch * sample_chunks,
+        aligned(generated), aligned(reference), records, *table, record_rows,
+        documents, id_limit - 1, batch, height, width, other_height, other_width,
         N=n, num_warps=1,
     )  # fmt: skip
     parts = ceil_div((chunks + other_chunks) * CHUNK.value, tiles.blocks)
-    sums, scores = idf.new_empty(3 * batch * references * parts), idf.new_empty(batch)
+    sums = records.new_empty(3 * batch * references * parts, dtype=torch.float32)
     launch(
         _count, batch * references * parts,
-        ids, idf, tables, used, sums, digits, batch, references, chunks, other_chunks, form,
-        N=n, T=threshold, BLOCKS=tiles.blocks, num_warps=tiles.warps, num_stages=1, maxnreg=min(255, 2048 // tiles.warps),
+        records, sums, record_rows, batch, references, chunks, other_chunks, form,
+        N=n, T=threshold, BLOCKS=tiles.blocks, num_warps=tiles.warps, num_stages=1,
+        maxnreg=tiles.registers,
     )  # fmt: skip
+    scores = sums.new_empty(batch)
     launch(_cosine, batch, sums, scores, references, parts, num_warps=1)
     return scores

@@ -20,6 +20,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+if other_build := os.environ.get("CIGE_TEST_BUILD"):  # a folder with a sanitized extension
+    cige.__path__.insert(0, other_build)
+    assert cpp().__file__.startswith(other_build)
 VARIANTS = cpp().variants()
 
 

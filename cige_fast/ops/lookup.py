@@ -7,7 +7,15 @@ from torch import Tensor
 
 from cige_fast.ops import code_geometry
 from cige_fast.ops.backend import (
-    Backend, Prepared, buffer, can_wait, choose, cpp, in_float64, kernels, register,
+    Backend,
+    Prepared,
+    buffer,
+    can_wait,
+    choose,
+    cpp,
+    in_float64,
+    kernels,
+    register,
 )  # fmt: skip
 from cige_fast.ops.checks import as_floats
 

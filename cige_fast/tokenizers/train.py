@@ -30,8 +30,8 @@ VIEWS = 8  # of each photo in the index
 class Recipe:
     """The settings of a training run; docs/tokenizer.md explains them."""
 
-    steps: int = 8000
-    batch_size: int = 128
+    steps: int = 12000
+    batch_size: int = 32
     learning_rate: float = 2e-3
     codebook_size: int = 8192
     commitment: float = 0.25

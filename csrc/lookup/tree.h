@@ -18,7 +18,7 @@ class Tree {
         dim_(in.dim),
         size_(in.size),
         branches_(ceil_div(in.size, kFan * kFan)),
-        axes_(in.dim * round_up(2 * pairs, kDoubles)) {
+        axes_(round_up(in.dim, 2) * round_up(2 * pairs, kDoubles)) {
     for (int64_t d = 0; d < dim_; ++d)
       std::copy_n(in.axes + d * in.axis_count, components_, &axes_[d * round_up(2 * pairs, kDoubles)]);
     points_.resize(branches_ * kFan * kFan * 2 * pairs);
@@ -38,15 +38,16 @@ class Tree {
     }
   }
 
-  // Finishes the query and returns its cost, or gives up before it costs `budget` and returns that.
-  int64_t search(const ExactCodes& exact, Query& query, int64_t budget) const {
+  // Finishes the queries that cost less than `budget`, and leaves the others in the list.
+  // Returns the total cost, with `budget` for each of those.
+  int64_t search(const ExactCodes& exact, std::vector<Query*>& queries, int64_t budget) const {
     switch (pairs_) {
-      case 2: return Search<2>(*this, exact, query, budget).run();
-      case 4: return Search<4>(*this, exact, query, budget).run();
-      case 6: return Search<6>(*this, exact, query, budget).run();
-      case 8: return Search<8>(*this, exact, query, budget).run();
-      case 12: return Search<12>(*this, exact, query, budget).run();
-      default: return Search<16>(*this, exact, query, budget).run();
+      case 2: return Search<2>(*this, exact, budget).run(queries);
+      case 4: return Search<4>(*this, exact, budget).run(queries);
+      case 6: return Search<6>(*this, exact, budget).run(queries);
+      case 8: return Search<8>(*this, exact, budget).run(queries);
+      case 12: return Search<12>(*this, exact, budget).run(queries);
+      default: return Search<16>(*this, exact, budget).run(queries);
     }
   }
 
@@ -86,72 +87,174 @@ class Tree {
   template <int kPairs>
   class Search {
    public:
-    Search(const Tree& tree, const ExactCodes& exact, Query& query, int64_t budget)
-        : tree_(tree), exact_(exact), query_(query), budget_(budget) {}
-
-    CIGE_INLINE int64_t run() {
+    Search(const Tree& tree, const ExactCodes& exact, int64_t budget)
+        : tree_(tree), exact_(exact), budget_(budget), slots_(round_up(tree.branches_, kFan)) {
       static thread_local Buffer<int32_t> scratch;
-      const int64_t slots = round_up(tree_.branches_, kFan), most = slots * kFan * kFan + kFan;
-      int32_t* to_branch = room(scratch, slots * (2 + kFan) + 2 * kFan + 2 * most);
-      int32_t* branches = to_branch + slots;
-      leaves_ = branches + slots + kFan;
-      codes_ = leaves_ + slots * kFan + kFan;
-      bounds_ = codes_ + most;
-      embed();
+      const int64_t leaves = slots_ * kFan, codes = leaves * kFan + kFan;
+      bounds_ = room(scratch, 2 * codes + (1 + kParts) * leaves + (kGroup + 1) * slots_ + 2 * kFan);
+      codes_ = bounds_ + codes;
+      to_branches_ = codes_ + codes;
+      branches_ = to_branches_ + kGroup * slots_;
+      leaves_ = branches_ + slots_ + kFan;
+      firsts_ = leaves_ + leaves + kFan;
+    }
 
-      // The nearest leaf, then the rest of its branch, narrow the reach before the wide search.
-      for (int64_t i = 0; i < slots; i += kFan) measure_boxes(tree_.branch_boxes_, i, to_branch + i);
-      const int home = nearest(to_branch, tree_.branches_);
-      alignas(64) int32_t to_leaf[kFan];
-      measure_boxes(tree_.leaf_boxes_, home * kFan, to_leaf);
-      const int first = nearest(to_leaf, kFan);
-      leaves_[0] = home * kFan + first;
-      if (!visit(1)) return budget_;
-      to_leaf[first] = to_branch[home] = kNever;
-      if (!visit(select(to_leaf, home * kFan, leaves_))) return budget_;
-
-      int64_t branch_count = 0, leaf_count = 0;
-      for (int64_t i = 0; i < slots; i += kFan)
-        branch_count += select(to_branch + i, i, branches + branch_count);
-      if (!afford((slots / kFan + branch_count) * kParts * (4 * kPairs + 4))) return budget_;
-      for (int64_t i = 0; i < branch_count; ++i) {
-        measure_boxes(tree_.leaf_boxes_, branches[i] * kFan, to_leaf);
-        leaf_count += select(to_leaf, branches[i] * kFan, leaves_ + leaf_count);
+    // Each step is a chain of dependent operations. Taking several queries through one step
+    // before the next lets the processor overlap their chains.
+    __attribute__((noinline)) int64_t run(std::vector<Query*>& queries) {
+      int64_t total = 0;
+      size_t kept = 0;
+      for (size_t begin = 0; begin < queries.size(); begin += kGroup) {
+        Walk walks[kGroup];
+        const int count = std::min<size_t>(kGroup, queries.size() - begin);
+        for (int i = 0; i < count; ++i) embed(walks[i], queries[begin + i], to_branches_ + i * slots_);
+        for (int i = 0; i < count; ++i) find_home(walks[i]);
+        for (int i = 0; i < count; ++i) guess(walks[i]);
+        for (int i = 0; i < count; ++i) offer(walks[i], walks[i].guess);
+        for (int i = 0; i < count; ++i) {
+          if (!finish(walks[i])) queries[kept++] = walks[i].query;
+          total += std::min(walks[i].spent, budget_);
+        }
       }
-      return visit(leaf_count) ? spent_ : budget_;
+      queries.resize(kept);
+      return total;
     }
 
    private:
+    static constexpr int kGroup = 16;
     static constexpr int32_t kNever = std::numeric_limits<int32_t>::max();
 
-    CIGE_INLINE bool afford(int64_t cost) { return (spent_ += cost) < budget_; }
+    struct Walk {
+      Query* query;
+      int32_t* to_branch;  // squared distances, like `limit`
+      int32_t point[kPairs];
+      int32_t home, guess, limit;
+      int64_t spent;
+    };
+    struct Point {
+      CIGE_INLINE explicit Point(const Walk& walk) {
+        CIGE_UNROLL for (int p = 0; p < kPairs; ++p) pairs[p] = (Shorts)splat<Ints>(walk.point[p]);
+      }
+      Shorts pairs[kPairs];
+    };
 
-    CIGE_INLINE void embed() {
+    CIGE_INLINE void embed(Walk& walk, Query* query, int32_t* to_branch) const {
       constexpr int kVectors = ceil_div(2 * kPairs, kDoubles);
       Doubles sums[2][kVectors] = {};  // two chains hide the latency
       const double* axes = tree_.axes_.data();
       for (int64_t d = 0; d < tree_.dim_; d += 2)
-        CIGE_UNROLL for (int odd = 0; odd < 2; ++odd, axes += kVectors * kDoubles)
-          CIGE_UNROLL for (int v = 0; v < kVectors; ++v)
-            if (d + odd < tree_.dim_) sums[odd][v] += query_.centred[d + odd] * load<Doubles>(axes + v * kDoubles);
+        CIGE_UNROLL for (int odd = 0; odd < 2; ++odd)
+          CIGE_UNROLL for (int v = 0; v < kVectors; ++v, axes += kDoubles)
+            sums[odd][v] += query->centred[d + odd] * load<Doubles>(axes);
       double components[kVectors * kDoubles];
       CIGE_UNROLL for (int v = 0; v < kVectors; ++v) store(components + v * kDoubles, sums[0][v] + sums[1][v]);
       int16_t point[2 * kPairs];
-      tree_.quantise(components, query_.length * query_.length, 2 * kPairs, point);
-      CIGE_UNROLL for (int p = 0; p < kPairs; ++p) point_[p] = (Shorts)splat<Ints>(load<int32_t>(point + 2 * p));
-      spent_ = tree_.dim_ * kVectors * 2;
+      tree_.quantise(components, query->length * query->length, 2 * kPairs, point);
+      std::memcpy(walk.point, point, sizeof point);
+      walk.query = query;
+      walk.to_branch = to_branch;
+      walk.spent = tree_.dim_ * kVectors * 2 + (slots_ / kFan + 1 + kFan) * kStepCost;
     }
 
-    CIGE_INLINE void measure_boxes(const Buffer<int16_t>& boxes, int64_t first, int32_t* to) const {
-      CIGE_UNROLL for (int part = 0; part < kParts; ++part) {
-        const int16_t* low = &boxes[first * 4 * kPairs + part * 2 * kLanes];
-        Ints sum{};
-        CIGE_UNROLL for (int p = 0; p < kPairs; ++p, low += 4 * kFan) {
-          const Shorts inside = least(greatest(point_[p], load<Shorts>(low)), load<Shorts>(low + 2 * kFan));
-          sum = add_squares(sum, point_[p] - inside);
+    CIGE_INLINE void find_home(Walk& walk) const {
+      const Point point(walk);
+      for (int64_t i = 0; i < slots_; i += kLanes) store(walk.to_branch + i, to_boxes(point, tree_.branch_boxes_, i));
+      walk.home = nearest(walk.to_branch, tree_.branches_);
+    }
+
+    // A near code of the nearest branch: its distance narrows the search.
+    CIGE_INLINE void guess(Walk& walk) const {
+      const Point point(walk);
+      const int32_t first = walk.home * kFan * kFan;
+      Ints best = splat<Ints>(kNever);  // the low byte holds the code
+      for (int i = 0; i < kFan * kFan; i += kLanes)
+        best = least(best, (to_codes(point, first + i) & ~255) | (lane_numbers() + i));
+      walk.guess = first + (lane_min(best) & 255);
+    }
+
+    // Offers every other code that is within reach, the likeliest first.
+    CIGE_INLINE bool finish(Walk& walk) const {
+      const auto afford = [&](int64_t cost) { return (walk.spent += cost) < budget_; };
+      const Point point(walk);
+      const Ints limit = splat<Ints>(walk.limit);
+      int32_t *__restrict branches = branches_, *__restrict leaves = leaves_, *__restrict firsts = firsts_;
+      int32_t *__restrict codes = codes_, *__restrict bounds = bounds_;
+      int64_t branch_count = 0, leaf_count = 0, count = 0;
+      for (int i = 0; i < slots_; i += kLanes)
+        branch_count += list(branches + branch_count, at_most(load<Ints>(walk.to_branch + i), limit), i);
+      if (!afford(branch_count * kStepCost)) return false;
+      for (int64_t i = 0; i < branch_count; ++i)
+        CIGE_UNROLL for (int part = 0; part < kParts; ++part) {
+          const int32_t first = branches[i] * kFan + part * kLanes;
+          leaf_count += list(leaves + leaf_count, at_most(to_boxes(point, tree_.leaf_boxes_, first), limit), first);
         }
-        store(to + part * kLanes, sum);
+      if (!afford(leaf_count * kStepCost)) return false;
+      // Few vectors of codes hold one within reach, so those are picked out first.
+      int64_t vectors = 0;
+      for (int64_t i = 0; i < leaf_count; ++i)
+        CIGE_UNROLL for (int part = 0; part < kParts; ++part) {
+          const int32_t first = leaves[i] * kFan + part * kLanes;
+          const Ints distances = to_codes(point, first);
+          store(bounds + vectors * kLanes, distances);
+          firsts[vectors] = first;
+          vectors += at_most(distances, limit) != 0;
+        }
+      for (int64_t i = 0; i < vectors; ++i) {
+        const Ints distances = load<Ints>(bounds + i * kLanes);
+        const int32_t first = firsts[i];
+        const uint32_t guessed = walk.guess / kLanes == first / kLanes;
+        const uint32_t real = at_most(lane_numbers(), splat<Ints>(static_cast<int32_t>(tree_.size_ - 1 - first)));
+        const uint32_t bits = at_most(distances, limit) & real & ~(guessed << walk.guess % kLanes);
+        append(bounds + count, bits, distances);
+        count += list(codes + count, bits, first);
       }
+      if (count == 0) return true;
+      const int likeliest = nearest(bounds, count);
+      offer(walk, codes[likeliest]);
+      bounds[likeliest] = kNever;
+      int64_t left = 0;
+      for (int64_t i = 0; i < count; i += kLanes) {
+        const uint32_t bits = at_most(load<Ints>(bounds + i), splat<Ints>(walk.limit));
+        append(codes + left, bits, load<Ints>(codes + i));
+        append(bounds + left, bits, load<Ints>(bounds + i));
+        left += __builtin_popcount(bits);
+      }
+      if (!afford((left + 1) * exact_.offer_cost())) return false;
+      for (int64_t i = 0; i < left; ++i)
+        if (bounds[i] <= walk.limit) offer(walk, codes[i]);
+      return true;
+    }
+
+    CIGE_INLINE void offer(Walk& walk, int32_t code) const {
+      exact_.offer(*walk.query, std::min<int64_t>(code, tree_.size_ - 1));
+      // Rounding both points moves each coordinate's difference by at most 1.
+      const double reach = std::min(walk.query->reach * kUnit + std::sqrt(2.0 * kPairs) + 0.1, 40000.0);
+      walk.limit = walk.query->reach < 0 ? -1 : static_cast<int32_t>(reach * reach);
+    }
+
+    // Squared distances to kLanes codes, or boxes, from `first` on.
+    CIGE_INLINE Ints to_codes(const Point& point, uint64_t first) const {
+      const int16_t* from = &tree_.points_[(first / kFan * kPairs * kFan + first % kFan) * 2];
+      Ints sum{};
+      CIGE_UNROLL for (int p = 0; p < kPairs; ++p)
+        sum = add_squares(sum, point.pairs[p] - load<Shorts>(from + p * 2 * kFan));
+      return sum;
+    }
+
+    static CIGE_INLINE Ints to_boxes(const Point& point, const Buffer<int16_t>& boxes, uint64_t first) {
+      const int16_t* low = &boxes[(first / kFan * kPairs * 2 * kFan + first % kFan) * 2];
+      Ints sum{};
+      CIGE_UNROLL for (int p = 0; p < kPairs; ++p, low += 4 * kFan) {
+        const Shorts inside = least(greatest(point.pairs[p], load<Shorts>(low)), load<Shorts>(low + 2 * kFan));
+        sum = add_squares(sum, point.pairs[p] - inside);
+      }
+      return sum;
+    }
+
+    // Appends first + lane for each lane in `bits`, and says how many.
+    static CIGE_INLINE int list(int32_t* to, uint32_t bits, int32_t first) {
+      append(to, bits, lane_numbers() + first);
+      return __builtin_popcount(bits);
     }
 
     // The place of the least of `count` values. It overwrites the rest of their last 16.
@@ -167,66 +270,11 @@ class Tree {
       return places[__builtin_ctz(at_most(best, splat<Ints>(lane_min(best))))];
     }
 
-    // Lists those of sixteen boxes that are within reach.
-    CIGE_INLINE int select(const int32_t* distances, int32_t first, int32_t* to) const {
-      int count = 0;
-      CIGE_UNROLL for (int i = 0; i < kFan; i += kLanes) {
-        const uint32_t bits = at_most(load<Ints>(distances + i), splat<Ints>(limit_));
-        append(to + count, bits, lane_numbers() + (first + i));
-        count += __builtin_popcount(bits);
-      }
-      return count;
-    }
-
-    CIGE_INLINE void offer(int32_t code) {
-      exact_.offer(query_, std::min<int64_t>(code, tree_.size_ - 1));
-      // Rounding both points moves each coordinate's difference by at most 1.
-      const double reach = std::min(query_.reach * kUnit + std::sqrt(2.0 * kPairs) + 0.1, 40000.0);
-      limit_ = query_.reach < 0 ? -1 : static_cast<int32_t>(reach * reach);
-    }
-
-    // Offers the codes of the listed leaves that may be within reach, the likeliest first.
-    CIGE_INLINE bool visit(int64_t leaf_count) {
-      if (!afford(leaf_count * kParts * (4 * kPairs + 6))) return false;
-      const Ints limit = splat<Ints>(limit_);
-      int64_t count = 0;
-      for (int64_t i = 0; i < leaf_count; ++i) {
-        CIGE_UNROLL for (int part = 0; part < kParts; ++part) {
-          const int16_t* from = &tree_.points_[(int64_t{leaves_[i]} * kPairs * kFan + part * kLanes) * 2];
-          Ints sum{};
-          CIGE_UNROLL for (int p = 0; p < kPairs; ++p)
-            sum = add_squares(sum, point_[p] - load<Shorts>(from + p * 2 * kFan));
-          const uint32_t bits = at_most(sum, limit);
-          append(bounds_ + count, bits, sum);
-          append(codes_ + count, bits, lane_numbers() + (leaves_[i] * kFan + part * kLanes));
-          count += __builtin_popcount(bits);
-        }
-      }
-      if (count == 0) return true;
-      const int likeliest = nearest(bounds_, count);
-      offer(codes_[likeliest]);
-      bounds_[likeliest] = kNever;
-      int64_t left = 0;
-      for (int64_t i = 0; i < count; i += kLanes) {
-        const uint32_t bits = at_most(load<Ints>(bounds_ + i), splat<Ints>(limit_));
-        append(codes_ + left, bits, load<Ints>(codes_ + i));
-        append(bounds_ + left, bits, load<Ints>(bounds_ + i));
-        left += __builtin_popcount(bits);
-      }
-      if (!afford((left + 1) * exact_.offer_cost())) return false;
-      for (int64_t i = 0; i < left; ++i)
-        if (bounds_[i] <= limit_) offer(codes_[i]);
-      return true;
-    }
-
+    static constexpr int64_t kStepCost = kParts * (4 * kPairs + 6);  // of sixteen codes or boxes
     const Tree& tree_;
     const ExactCodes& exact_;
-    Query& query_;
-    const int64_t budget_;
-    int64_t spent_ = 0;
-    int32_t limit_ = kNever - 1;
-    Shorts point_[kPairs];
-    int32_t *leaves_, *codes_, *bounds_;
+    const int64_t budget_, slots_;
+    int32_t *bounds_, *codes_, *to_branches_, *branches_, *leaves_, *firsts_;
   };
 
   int pairs_, components_;

@@ -7,13 +7,13 @@
 
 class BitmapCounter {
  public:
+  // For n from 2 to 4.
   void count(Pair& pair) {
     room(map_of_id_, pair.id_count);  // all zero between windows
     room(maps_, (kSide * kSide + 2) * kSide);
     room(map_at_, pair.size + 2 * kLanes);
     room(chosen_, pair.size + kLanes);
     switch (pair.n) {
-      case 1: return with_digits<1, 0>(pair);
       case 2: return with_digits<2, 2>(pair);
       case 3: return with_digits<3, 4>(pair);
       default: return with_digits<4, 4>(pair);
@@ -115,12 +115,19 @@ class BitmapCounter {
     int32_t* __restrict hits = pair.hits[window.side].data();
     for (const Pair::Side& side : pair.sides) {
       const int32_t pitch = side.width;
-      for (int32_t i = 0, count = choose<kN>(pair, side); i < count; ++i) {
-        const int32_t place = chosen_[i];
-        const Bitmap found = matches(place, pitch);
-        Words total{};
-        CIGE_UNROLL for (int part = 0; part < kParts; ++part) total += popcount(found.parts[part]);
-        hits[place] += lane_sum(total);
+      const int32_t count = choose<kN>(pair, side);
+      int32_t* chosen = chosen_.data();
+      chosen[count] = chosen[count + 1] = side.start;
+      for (int32_t i = 0; i < count; i += 3) {  // three 10-bit totals share one sum over the lanes
+        Words totals{};
+        CIGE_UNROLL for (int j = 2; j >= 0; --j) {
+          const Bitmap found = matches(chosen[i + j], pitch);
+          totals <<= 10;
+          CIGE_UNROLL for (int part = 0; part < kParts; ++part) totals += popcount(found.parts[part]);
+        }
+        const uint32_t sums = lane_sum(totals);
+        CIGE_UNROLL for (int j = 0; j < 3; ++j)
+          if (i + j < count) hits[chosen[i + j]] += sums >> 10 * j & 1023;
       }
     }
 

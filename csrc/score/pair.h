@@ -43,7 +43,7 @@ struct Pair {
     }
     if (largest >= static_cast<uint64_t>(settings.id_limit)) return false;
     id_count = largest + 1;
-    if (id_count > std::max<int64_t>(1 << 18, 4 * size)) renumber();
+    if (id_count > std::max<int64_t>(1 << 15, 4 * size)) renumber();
     weigh(table, settings.documents);
     return true;
   }

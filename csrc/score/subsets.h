@@ -1,102 +1,98 @@
-// Counting in linear time, by inclusion and exclusion. If S(j) sums, over all sets of j positions,
-// the blocks that agree with a block on that set, then those that agree on at least t number
-// the sum over j >= t of (-1)^(j-t) C(j-1, t-1) S(j). It pays while there are few such sets.
+// Inclusion and exclusion, in linear time. If S(j) sums, over all sets of j positions, the blocks
+// that agree with a block on that set, then those that agree on at least t positions number the
+// sum over j >= t of (-1)^(j-t) C(j-1, t-1) S(j). It pays while there are few such sets.
 //
-// Blocks that agree on a set are kept side by side as a group. Adding a position splits the groups
-// by one more id, and a block left alone drops out, as it agrees with nothing from then on.
+// Blocks that agree on a set are kept side by side. Adding a position splits them by one more id,
+// and a block left alone drops out, as it agrees with nothing from then on.
 #pragma once
 
-#include "pair.h"
+// Some blocks, column by column, in groups that agree at one position.
+struct Piece {
+  int32_t count;
+  int later;                           // how many positions follow that one
+  Buffer<int32_t> ids[15];             // at each of those
+  Buffer<int32_t> group, shares[2];    // where its group starts; what it adds to each side's hits
+  Buffer<float> idf;
+  // Results: the other blocks of its group that agree on exactly t - 1 later positions, and the
+  // lowest idf among them. It may also be that of a block which agrees on more.
+  Buffer<int32_t> hits[2];
+  Buffer<float> lowest;
+};
 
 class SubsetCounter {
  public:
-  static bool suits(const Pair& pair) {
-    return pair.n == 1 || ((pair.n == 2 || pair.threshold == pair.n * pair.n) && pair.size > 3000);
-  }
-
-  void count(Pair& pair) {
-    const int positions = pair.n * pair.n;
-    // What a block adds to a count: its run's length, in the low half for the generated side.
-    const auto share = [&](int32_t place) {
-      return static_cast<uint64_t>(pair.repeats[place]) << 32 * pair.side_of(place);
-    };
-    Member* all = room(groups_[0], pair.leader_count + 1);
-    Block* blocks = room(blocks_, pair.size);
-    for (int32_t i = 0; i < pair.leader_count; ++i) {
-      const int32_t place = pair.leaders[i];
-      all[i] = {place, 0};
-      blocks[place] = {share(place), share(place), pair.idf[place], pair.idf[place]};
+  // The sets that start at the piece's position add up to its results.
+  void count(Piece& piece, int threshold, int64_t id_count) {
+    piece_ = &piece;
+    threshold_ = threshold;
+    if (clock_ > INT32_MAX / 2) {
+      head_of_id_.clear();
+      clock_ = 1;
     }
-    std::fill_n(room(head_of_id_, pair.id_count), pair.id_count, -1);
-    room(heads_, pair.leader_count);
-    room(classes_, pair.leader_count);
-    clock_ = 0;
-    extend(pair, 0, pair.leader_count, 0, positions);
-    for (int32_t i = 0; i < pair.leader_count; ++i) {
-      const int32_t place = pair.leaders[i];
-      pair.hits[0][place] = static_cast<uint32_t>(blocks[place].hits);
-      pair.hits[1][place] = blocks[place].hits >> 32;
-      pair.idf[place] = blocks[place].lowest;
+    room(head_of_id_, id_count);
+    Member* members = room(lists_[1], piece.count);
+    room(heads_, piece.count);
+    room(classes_, piece.count);
+    for (int32_t i = 0; i < piece.count; ++i) {
+      members[i] = {i, heads_[i] = piece.group[i]};
+      piece.hits[0][i] = piece.hits[1][i] = 0;
+      piece.lowest[i] = INFINITY;
     }
+    credit(members, piece.count, 1);
+    extend(1, piece.count, 0);
   }
 
  private:
   struct Member {
-    int32_t place, group;  // `group` is where the group starts in the list
-  };
-  struct Block {
-    uint64_t share, hits;
-    float idf, lowest;
+    int32_t block, group;
   };
   struct Class {
-    uint64_t total;
+    int32_t hits[2];
     float idf;
   };
 
-  // groups_[depth] holds `count` blocks, grouped by a set of `depth` positions below `next`.
-  void extend(const Pair& pair, int depth, int32_t count, int next, int positions) {
-    const int size = depth + 1, spare = std::max(0, pair.threshold - size);
-    for (int position = next; count > 0 && position + spare < positions; ++position) {
-      const Member* members = groups_[depth].data();
-      split(pair, members, count, position);
-      if (size >= pair.threshold) credit(members, count, size, pair.threshold);
-      if (position + 1 < positions)
-        extend(pair, size, regroup(members, count, room(groups_[size], count + 1)), position + 1, positions);
+  // lists_[size] holds `count` blocks, grouped by a set of `size` positions before `next`.
+  void extend(int size, int32_t count, int next) {
+    const int missing = std::max(1, threshold_ - size);
+    const Member* members = lists_[size].data();
+    for (int position = next; count > 0 && position + missing <= piece_->later; ++position) {
+      split(members, count, piece_->ids[position].data());
+      credit(members, count, size + 1);
+      if (position + 1 < piece_->later)
+        extend(size + 1, regroup(members, count, room(lists_[size + 1], count + 1)), position + 1);
     }
   }
 
-  // Finds each block's head: the first of its group with the same id at `position`.
-  void split(const Pair& pair, const Member* members, int32_t count, int position) {
-    const int32_t second = pair.sides[1].start, dy = position / pair.n, clock = clock_;
-    const int32_t offsets[] = {dy * pair.sides[0].width, dy * pair.sides[1].width};
-    const int32_t* ids = pair.ids.data() + position % pair.n;
+  // Finds each block's head: the first of its group with the same id.
+  void split(const Member* members, int32_t count, const int32_t* ids) {
     int32_t *__restrict head_of_id = head_of_id_.data(), *__restrict heads = heads_.data();
+    const int32_t clock = clock_;  // what earlier passes left in the table is below it
     for (int32_t i = 0; i < count; ++i) {
-      const auto [place, group] = members[i];
-      int32_t& known = head_of_id[ids[place + offsets[place >= second]]];
-      const int32_t head = known - clock, stale = (head - group) >> 31;
-      heads[i] = (i & stale) | (head & ~stale);
+      int32_t& known = head_of_id[ids[members[i].block]];
+      const int32_t head = known - clock, stale = (head - members[i].group) >> 31;
+      heads[i] = head + ((i - head) & stale);
       known = heads[i] + clock;
     }
-    clock_ += count;  // what this pass left in the table is stale for the next
+    clock_ += count;
   }
 
-  void credit(const Member* members, int32_t count, int size, int threshold) {
-    int64_t factor = 1;
-    for (int j = threshold; j < size; ++j) factor = -factor * j / (j - threshold + 1);
-    Class* __restrict classes = classes_.data();
-    Block* __restrict blocks = blocks_.data();
-    const int32_t* heads = heads_.data();
-    std::fill_n(classes, count, Class{0, INFINITY});
+  // Credits each block with the others that have its head, for a set of `size` positions.
+  void credit(const Member* members, int32_t count, int size) {
+    if (size < threshold_) return;
+    int32_t factor = 1;
+    for (int j = threshold_; j < size; ++j) factor = -factor * j / (j - threshold_ + 1);
+    Piece& piece = *piece_;
     for (int32_t i = 0; i < count; ++i) {
-      const Block& block = blocks[members[i].place];
-      classes[heads[i]].total += block.share;
-      classes[heads[i]].idf = std::min(classes[heads[i]].idf, block.idf);
+      classes_[i] = {{0, 0}, INFINITY};
+      Class& all = classes_[heads_[i]];
+      for (int s = 0; s < 2; ++s) all.hits[s] += piece.shares[s][members[i].block];
+      all.idf = std::min(all.idf, piece.idf[members[i].block]);
     }
     for (int32_t i = 0; i < count; ++i) {
-      Block& block = blocks[members[i].place];
-      block.hits += factor * (classes[heads[i]].total - block.share);
-      block.lowest = std::min(block.lowest, classes[heads[i]].idf);
+      const Class all = classes_[heads_[i]];
+      const int32_t block = members[i].block;
+      for (int s = 0; s < 2; ++s) piece.hits[s][block] += factor * (all.hits[s] - piece.shares[s][block]);
+      piece.lowest[block] = std::min(piece.lowest[block], all.idf);
     }
   }
 
@@ -113,16 +109,18 @@ class SubsetCounter {
     int32_t total = 0;
     for (int32_t i = 0; i < count; ++i) {
       const int32_t size = spans[i].next, alone = (size - 2) >> 31;
-      spans[i].start = spans[i].next = (count & alone) | (total & ~alone);  // `count` is a spare slot
+      spans[i].start = spans[i].next = (count & alone) | (total & ~alone);  // `count` is spare
       total += size & ~alone;
     }
-    for (int32_t i = 0; i < count; ++i) to[spans[heads[i]].next++] = {members[i].place, spans[heads[i]].start};
+    for (int32_t i = 0; i < count; ++i)
+      to[spans[heads[i]].next++] = {members[i].block, spans[heads[i]].start};
     return total;
   }
 
-  Buffer<Member> groups_[17];
-  Buffer<Block> blocks_;
-  Buffer<Class> classes_;
+  Piece* piece_;
+  int threshold_;
+  int32_t clock_ = 1;
+  Buffer<Member> lists_[17];
   Buffer<int32_t> head_of_id_, heads_;
-  int32_t clock_;
+  Buffer<Class> classes_;
 };

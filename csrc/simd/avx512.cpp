@@ -5,7 +5,7 @@
 #include "../ops.h"
 #include "target.h"
 
-CIGE_TARGET_BEGIN("avx2,fma,bmi,bmi2,popcnt,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vpopcntdq")
+CIGE_TARGET_BEGIN("avx2,fma,bmi,bmi2,popcnt,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vpopcntdq,avx512bf16")
 namespace cige::avx512 {
 
 constexpr const char* kName = "avx512";
@@ -30,10 +30,11 @@ CIGE_INLINE Ints add_bytes(Ints sum, Ints u, Ints s) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(u), "v"(s));
   return sum;
 }
+
+// Compilers emit this instruction only where asked, and it is asked for only if has_bf16().
 #define CIGE_BF16 1
 CIGE_INLINE Floats add_bf16(Floats sum, Words a, Words b) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return sum;
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 }
 inline bool has_bf16() { return __builtin_cpu_supports("avx512bf16"); }
 

@@ -10,15 +10,18 @@ typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 #define CIGE_UNROLL _Pragma("GCC unroll 16")
 
 template <class V>
+struct __attribute__((packed, may_alias)) Unaligned {
+  V value;
+};
+
+template <class V>
 CIGE_INLINE V load(const void* from) {
-  V v;
-  std::memcpy(&v, from, sizeof v);
-  return v;
+  return static_cast<const Unaligned<V>*>(from)->value;
 }
 
 template <class V>
 CIGE_INLINE void store(void* to, V v) {
-  std::memcpy(to, &v, sizeof v);
+  static_cast<Unaligned<V>*>(to)->value = v;
 }
 
 template <class V, class T>

@@ -1,0 +1,82 @@
+"""CPU benchmarks. Each checks its output, and then pytest-benchmark times it."""
+
+import importlib.metadata
+import json
+import os
+import time
+from pathlib import Path
+
+import cpuinfo
+import pytest
+import torch
+
+import cige_fast as cige
+from bench import workloads
+from cige_fast.ops.backend import cpp
+
+if cpp().variant() == "avx512":
+    # FAISS bundles an old OpenBLAS, which takes its slowest kernel on processors newer than it.
+    os.environ["OPENBLAS_CORETYPE"] = "SkylakeX"
+
+PACKAGES = "torch", "numpy", "faiss-cpu", "numba", "pycocoevalcap", "vector-quantize-pytorch"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--photos", metavar="FOLDER", help="default: scikit-image's samples")
+    parser.addoption("--results", metavar="FILE", type=Path, help="where to write the medians")
+
+
+@pytest.fixture(scope="session")
+def rows(request, reward):
+    found = []
+    yield found
+    if path := request.config.getoption("--results"):
+        results = {
+            "cpu": cpuinfo.get_cpu_info()["brand_raw"],
+            "simd": cpp().variant(),
+            "threads": torch.get_num_threads(),
+            "versions": {name: importlib.metadata.version(name) for name in PACKAGES},
+            "signature": reward.signature,
+            "rows": found,
+        }
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
+
+
+@pytest.fixture
+def measure(benchmark, rows):
+    def run(work, name, call, check):
+        """`check` takes the call's result, and may return more figures for the row."""
+        figures = check(call()) or {}
+        time.sleep(0.05)  # lets the check's thread pools stop spinning
+        start = time.perf_counter()
+        call()
+        rounds = max(2, min(500, int(1 / (time.perf_counter() - start))))
+        benchmark.group, benchmark.name = work, name
+        benchmark.pedantic(call, rounds=rounds)
+        rows.append({"work": work, "name": name, "seconds": benchmark.stats["median"], **figures})
+
+    return run
+
+
+@pytest.fixture
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def reward():
+    return cige.Reward()
+
+
+@pytest.fixture(scope="session")
+def folder(request):
+    return request.config.getoption("--photos")
+
+
+@pytest.fixture(scope="session")
+def pairs(folder):
+    return workloads.pairs(folder, 256)

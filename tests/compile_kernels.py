@@ -1,0 +1,96 @@
+"""Compiles every shipped kernel configuration without a GPU, and reports on each as JSON.
+
+Usage: python -m tests.compile_kernels CAPABILITY. Triton's interpreter must be off.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from cige_fast.kernels import block_hash, conv, frequency, lookup, patches, score
+from cige_fast.tokenizers.vqvae import LAYERS
+
+CAPABILITY = int(sys.argv[1])
+# sm_80 stands in for the other Ampere and Ada chips too, the smallest of which have 99 KB.
+SHARED_MEMORY = {80: 101_376, 90: 232_448}[CAPABILITY]
+TARGET = GPUTarget("cuda", CAPABILITY, 32)
+BACKEND = make_backend(TARGET)
+reports = {}
+
+
+def compile_instead(kernel, programs, *args, **constants):
+    constants["enable_fp_fusion"] = True
+    bound, special, options = create_function_from_signature(
+        kernel.signature, kernel.params, BACKEND
+    )(*args, **constants)
+    options, signature, fixed, attributes = kernel._pack_args(
+        BACKEND, constants, bound, special, options
+    )
+    name = (
+        f"{kernel.fn.__name__} {[kind for kind in signature.values() if '*' in kind]} {constants}"
+    )
+    if name in reports:
+        return
+    compiled = triton.compile(
+        ASTSource(kernel, signature, fixed, attributes), TARGET, options.__dict__
+    )
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        listing = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name],
+            text=True,
+            stderr=subprocess.STDOUT,
+        )
+    reports[name] = {
+        "spilled": len(re.findall(r"\b(STL|LDL)\b", listing)),
+        "fits": compiled.metadata.shared <= SHARED_MEMORY,
+        "products": sorted(set(re.findall(r"\bHG?MMA\.[\w.]+", listing))),
+        "specialised": [
+            parameter.name
+            for parameter, value in zip(kernel.params, args, strict=False)
+            if isinstance(value, int) and not parameter.do_not_specialize
+        ],
+    }
+
+
+for module in block_hash, conv, frequency, lookup, patches, score:
+    module.launch = compile_instead
+
+cpu, grids = torch.device("cpu"), torch.zeros(2, 8, 8, dtype=torch.int64)
+for dim in 3, 4, 8, 32, 64, 128, 256, 384:
+    for cosine in False, True:
+        tiles = lookup.default_tiles(dim, SHARED_MEMORY)
+        codes = lookup.Codes(torch.randn(300, dim).double(), torch.arange(300), cosine, cpu, tiles)
+        for dtype in [torch.float32] + [torch.float16, torch.bfloat16, torch.float64] * (dim == 64):
+            lookup.lookup(torch.zeros(5, dim, dtype=dtype), codes)
+
+table = frequency.Table(grids, grids.int(), grids.int(), 4)
+frequency.frequency(grids, table)
+for n in 1, 2, 3, 4:
+    block_hash.block_hash(grids, n)
+    for threshold in range(1, n * n + 1):
+        score.score(grids, grids[:, None], table, 100, 8192, n, threshold, 0)
+
+for dtype in torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float64:
+    for patch in 1, 4:
+        patches.patches(torch.zeros(1, 3, 8, 8, dtype=dtype), patch, 0.0, 1.0)
+
+inputs = 48
+for outputs, kernel, stride in LAYERS:
+    for bf16 in False, True:
+        filters = conv.Filters(
+            torch.randn(outputs, kernel, kernel, inputs), torch.zeros(outputs), bf16, cpu
+        )
+        conv.conv(torch.zeros(1, 8, 8, inputs), filters, stride, inputs != 128)
+    inputs = outputs
+
+print(json.dumps(reports))

@@ -1,0 +1,43 @@
+"""Builds and installs the package as users do. Slow, so only `make install-check` runs it."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+OFFLINE = """
+import importlib.util, sys
+def refuse(event, args):
+    assert not event.startswith("socket.connect"), "the package must work offline"
+sys.addaudithook(refuse)
+import cige_fast.cli
+assert cige_fast.__file__.startswith(sys.argv[1])
+assert importlib.util.find_spec("cige_fast.kernels.lookup").origin.startswith(sys.argv[1])
+sys.exit(cige_fast.cli.main(["score", "photo.png", "photo.png", "--json", "--backend", "cpp"]))
+"""
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_elsewhere_it_scores_offline(source, photos, tmp_path):
+    from PIL import Image
+
+    if source == "wheel":
+        subprocess.run([sys.executable, "-m", "build", "-o", tmp_path, ROOT], check=True)
+        [package] = tmp_path.glob("*.whl")
+    else:
+        package = f"git+{ROOT.as_uri()}"
+    site = tmp_path / "site"
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, package], check=True
+    )
+    Image.fromarray(photos[0]).save(tmp_path / "photo.png")
+    environment = {**os.environ, "PYTHONPATH": str(site)}
+    output = subprocess.check_output(
+        [sys.executable, "-c", OFFLINE, site], cwd=tmp_path, env=environment
+    )
+    assert json.loads(output)["scores"] == {"photo": 1.0}
+    assert sum(path.stat().st_size for path in (site / "cige_fast" / "bundled").iterdir()) < 8e6
