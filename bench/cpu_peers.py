@@ -39,13 +39,22 @@ def in_chunks(lookup: Lookup, rows: int) -> Lookup:
 def faiss_lookup(codes: Tensor, sample: Tensor) -> Lookup:
     index = faiss.IndexFlatL2(codes.shape[1])
     index.add(codes.numpy())
-    faiss.omp_set_num_threads(torch.get_num_threads())
+    threads = torch.get_num_threads()
+    faiss.omp_set_num_threads(threads)
+    pool = ThreadPoolExecutor(threads, initializer=faiss.omp_set_num_threads, initargs=(1,))
 
     def search(threshold: int, latents: Tensor) -> Tensor:
         faiss.cvar.distance_compute_blas_threshold = threshold
         return torch.from_numpy(index.search(latents.numpy(), 1)[1][:, 0])
 
-    return fastest([functools.partial(search, threshold) for threshold in (1, 2**31 - 1)], sample)
+    def on_each_thread(rows: int, latents: Tensor) -> Tensor:
+        """With several threads of its own, FAISS passes over its fused kernel for small D."""
+        return torch.cat(list(pool.map(functools.partial(search, 1), latents.split(rows))))
+
+    ways: list[Lookup] = [functools.partial(search, threshold) for threshold in (1, 2**31 - 1)]
+    return fastest(
+        ways + [functools.partial(on_each_thread, rows) for rows in (256, 512, 1024)], sample
+    )
 
 
 def blas_lookup(codes: Tensor, sample: Tensor) -> Lookup:

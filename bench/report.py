@@ -108,7 +108,8 @@ def cpu_sections(results: dict[str, Any], rows: Rows) -> dict[str, str]:
     )
     memory = rows["memory"]["2,048 pairs"]["bytes"] / 1e6
     return {
-        "cpu": f"{results['cpu']} ({results['simd']}), {results['threads']} threads; {versions(results)}.\n\n"
+        "cpu": f"{results['cpu']} ({results['simd']}), {results['threads']} threads; "
+        f"{versions(results)}.\n\n"
         f"{comparisons(rows)}\n\n{modes(rows)}\n\n`Codebook()` takes {preparation}. "
         f"A batch of 2,048 pairs needs {memory:.0f} MB beyond its input.",
         "hard": table(["input", "time relative to chunked BLAS", "wrong codes from BLAS"], hard),
@@ -125,7 +126,8 @@ def gpu_sections(results: dict[str, Any], rows: Rows) -> dict[str, str]:
     )
     ceilings = results["ceilings"]
     return {
-        "gpu": f"{results['gpu']}; {versions(results)}.\n\n{comparisons(rows)}\n\n{modes(rows)}\n\n"
+        "gpu": f"{results['gpu']}; {versions(results)}.\n\n"
+        f"{comparisons(rows)}\n\n{modes(rows)}\n\n"
         f"`Reward()` and its first call took {results['first_call_seconds']:.1f} s with an empty "
         "kernel cache.",
         "kernels": table(["256 images or pairs", "device time, µs"], kernels)

@@ -8,8 +8,9 @@ from torch import Tensor
 import cige_fast as cige
 from cige_fast import damage
 from cige_fast.cli.demo import sample_photos
-from cige_fast.files import list_images, read_image
+from cige_fast.files import read_any
 from cige_fast.images import Pixels
+from cige_fast.sources import list_images
 from cige_fast.tokenizers.vqvae import VQVAE
 from tests import oracle
 
@@ -19,7 +20,7 @@ def photos(folder: str | None, count: int) -> np.ndarray:
     if folder is None:
         found = sample_photos()
     else:
-        images = (Image.fromarray(read_image(path)) for path in list_images(folder)[:count])
+        images = (Image.fromarray(read_any(path)) for path in list_images(folder)[:count])
         found = np.stack([image.resize((256, 256)) for image in images])
     rounds = (divmod(number, len(found)) for number in range(count))
     return np.stack([np.roll(found[i][:, :: 1 - lap % 2 * 2], 3 * lap, 1) for lap, i in rounds])

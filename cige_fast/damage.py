@@ -22,7 +22,10 @@ def shift(photos: np.ndarray, pixels: int) -> np.ndarray:
 
 def blur(photos: np.ndarray, sigma: float) -> np.ndarray:
     return np.stack(
-        [Image.fromarray(photo).filter(ImageFilter.GaussianBlur(sigma)) for photo in photos]
+        [
+            np.asarray(Image.fromarray(photo).filter(ImageFilter.GaussianBlur(sigma)))
+            for photo in photos
+        ]
     )
 
 

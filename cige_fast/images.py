@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from cige_fast.files import read_image, to_rgb
+from cige_fast.files import StoredImage, read_any
 from cige_fast.ops.backend import to_device
 from cige_fast.ops.checks import FLOATS, as_tensor
 from cige_fast.ops.patches import OVERSHOOT, patches
@@ -142,9 +142,8 @@ class Images:
 
     def _item(self, number: int) -> Tensor:
         item, name = self._items[number], f"{self.name}[{number}]"
-        if isinstance(item, Image.Image | str | os.PathLike):
-            pixels = to_rgb(item) if isinstance(item, Image.Image) else read_image(item)
-            return as_tensor(pixels, name).permute(2, 0, 1)[None]
+        if isinstance(item, Image.Image | StoredImage | str | os.PathLike):
+            return as_tensor(read_any(item), name).permute(2, 0, 1)[None]
         tensor = as_tensor(item, name)
         if tensor.dim() not in (2, 3):
             raise ValueError(f"{name} must be one image, not of shape {list(tensor.shape)}")

@@ -1,29 +1,31 @@
 """`Reward`: images in, CIGE out."""
 
 import os
-from typing import Any
+from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from cige_fast.images import Images, Size, as_range
 from cige_fast.index import Index
-from cige_fast.ops.backend import Backend, check_backend
-from cige_fast.ops.checks import FLOATS, as_tensor, as_tokens, check_ids
+from cige_fast.ops.backend import Backend, check_backend, to_device
+from cige_fast.ops.checks import check_ids
 from cige_fast.ops.conv import Precision, check_precision
 from cige_fast.ops.score import TermFrequency, match_threshold, tf_form
-from cige_fast.scoring import check_batch_sizes, has_nan, score_tokens
+from cige_fast.references import References, as_references
+from cige_fast.scoring import agreement, check_batch_sizes, has_nan, score_tokens
 from cige_fast.storage import PathLike
-from cige_fast.tokenizers import Tokenizer, load_tokenizer
+from cige_fast.tokenizers import TokenizerLike, load_tokenizer
 from cige_fast.version import __version__
+
+_MATRIX_TOKENS = 2**22  # of the pairs that `matrix` scores at once
 
 
 class Reward:
     """CIGE between generated and reference images, as a batched reward or metric.
 
     Args:
-        tokenizer: a folder or a `Tokenizer`; the bundled one by default.
+        tokenizer: whatever `load_tokenizer` takes; the bundled one by default.
         index: a file or an `Index`; by default the one that came with the tokenizer.
         beta: two blocks match if more than this share of their tokens are equal.
         tf: the term frequency: "count", "log" or "binary".
@@ -38,7 +40,7 @@ class Reward:
 
     def __init__(
         self,
-        tokenizer: Tokenizer | PathLike | None = None,
+        tokenizer: TokenizerLike | None = None,
         index: Index | PathLike | None = None,
         beta: float = 0.25,
         tf: TermFrequency = "count",
@@ -57,7 +59,8 @@ class Reward:
         self.tokenizer = load_tokenizer(tokenizer)
         if index is None and (index := self.tokenizer.index_path) is None:
             raise ValueError(
-                "this tokenizer has no index of its own; make one with `cige index build` and pass it as index"
+                "this tokenizer has no index of its own; make one with `cige index build` "
+                "and pass it as index"
             )
         if not isinstance(index, Index | str | os.PathLike):
             raise TypeError(f"index must be a path or an Index, not {type(index).__name__}")
@@ -70,6 +73,7 @@ class Reward:
             raise ValueError(f"size {size} gives a grid smaller than a block (n = {self.index.n})")
         self.beta, self.tf, self.backend = float(beta), tf, backend
         self.precision, self.check = precision, check
+        self.encoding = self.tokenizer.encoding(self.size, precision)
         self.device = None if device is None else torch.device(device)
 
     @property
@@ -96,62 +100,79 @@ class Reward:
         """float32 [B] in [0, 1], on the device of `generated`.
 
         Images are NCHW or NHWC tensors or arrays, or lists of PIL images, paths or single
-        tensors. `reference` may instead hold tokens. For m references a sample, give it a second
-        dimension of size m, or lists of m images; the score is their mean.
+        tensors. `reference` may instead hold tokens, or be `bank[keys]`. For several references a
+        sample, give it a second dimension or a list for each sample; the score is their mean.
         """
-        ours = Images(generated, "generated", self.value_range)
-        theirs, samples, each = self._references(reference)
-        check_batch_sizes(ours.count, samples)
-        settings = self.size, self.device or ours.device, self.precision, self.backend
-        tokens = self.tokenizer.tokens(ours, *settings)
-        others = theirs if isinstance(theirs, Tensor) else self.tokenizer.tokens(theirs, *settings)
-        scores = score_tokens(
-            tokens, others.reshape(samples, each, *self._grid), self.index,
-            self.beta, self.tf, self.backend, check=False,
-        )  # fmt: skip
+        ours, theirs = self._parse(generated, reference)
+        check_batch_sizes(ours.count, theirs.samples)
+        scores = theirs.average(self._score, *self._tokens(ours, theirs))
         if self.check and has_nan(scores):
-            ours.explain()
-            if isinstance(theirs, Tensor):
-                check_ids(theirs, "reference", self.index.id_limit)
-            else:
-                theirs.explain()
-            raise ValueError("the tokenizer's encoder gave NaN or infinity")
+            self._explain(ours, theirs)
         return scores.to(ours.device)
 
-    def _references(self, given: Any) -> tuple[Images | Tensor, int, int]:
-        """The references in one run, the number of samples, and how many each of them has."""
-        if isinstance(given, list | tuple) and given:
-            if all(isinstance(item, list | tuple) for item in given):
-                if len({len(item) for item in given}) > 1 or not given[0]:
-                    raise ValueError(
-                        "reference must hold the same number of images, one or more, for each sample"
-                    )
-                flat = [image for item in given for image in item]
-                return self._references(flat)[0], len(given), len(given[0])
-            if all(isinstance(item, Tensor) and _holds_ids(item) for item in given):
-                if len({item.shape for item in given}) > 1:
-                    raise ValueError("reference must hold token grids of one shape")
-                given = torch.stack(list(given))
-        if isinstance(given, Tensor | np.ndarray):
-            given = as_tensor(given, "reference")
-            if _holds_ids(given):
-                if given.shape[-2:] != self._grid:
-                    raise ValueError(
-                        f"reference is {given.dtype}, so it is read as tokens, but its shape "
-                        f"{list(given.shape)} does not end in this reward's grid {list(self._grid)}; "
-                        "images must be uint8 or floating-point"
-                    )
-                tokens = as_tokens(given, "reference", self.index.n, dims=(3, 4))
-                return tokens, tokens.shape[0], tokens.shape[1] if tokens.dim() == 4 else 1
-            if given.dim() == 5:
-                return (
-                    Images(given.flatten(0, 1), "reference", self.value_range),
-                    given.shape[0],
-                    given.shape[1],
-                )
-        images = Images(given, "reference", self.value_range)
-        return images, images.count, 1
+    def matrix(self, generated: Any, reference: Any) -> Tensor:
+        """float32 [B, R]: every generated image against each of R samples' references."""
+        ours, theirs = self._parse(generated, reference)
+        tokens, others = self._tokens(ours, theirs)
+        scores = tokens.new_empty((ours.count, theirs.samples), dtype=torch.float32)
+        rows = max(1, _MATRIX_TOKENS // max(1, others.numel()))
+        for start in range(0, ours.count if theirs.samples else 0, rows):
+            some = tokens[start : start + rows]
+            repeated = some.repeat_interleave(theirs.samples, 0)
+            part = theirs.repeated(len(some)).average(
+                self._score, repeated, others.repeat(len(some), 1, 1)
+            )
+            scores[start : start + rows] = part.view(len(some), -1)
+        if self.check and has_nan(scores):
+            self._explain(ours, theirs)
+        return scores.to(ours.device)
 
+    def agreement(self, generated: Any, reference: Any) -> tuple[Tensor, Tensor]:
+        """Where each pair agrees: a float32 [B, H, W] map in [0, 1] over each side's tokens."""
+        ours, theirs = self._parse(generated, reference)
+        check_batch_sizes(ours.count, theirs.samples)
+        if theirs.each != 1:
+            raise ValueError("reference must hold one image for each sample to give a map")
+        tokens, others = self._tokens(ours, theirs)
+        if has_nan(self._score(tokens, others)):
+            self._explain(ours, theirs)
+        maps = tokens.new_empty((2, *tokens.shape), dtype=torch.float32, device=ours.device)
+        for sample, pair in enumerate(zip(tokens, others, strict=True)):
+            maps[:, sample] = torch.stack(agreement(*pair, self.index, self.beta))
+        return maps[0], maps[1]
 
-def _holds_ids(tensor: Tensor) -> bool:
-    return tensor.dtype != torch.uint8 and tensor.dtype not in FLOATS
+    def _parse(self, generated: Any, reference: Any) -> tuple[Images, References]:
+        ours, theirs = (
+            Images(generated, "generated", self.value_range),
+            as_references(reference, self._grid, self.value_range),
+        )
+        if theirs.encoding not in (None, self.encoding):
+            raise ValueError(
+                f"the bank was made with another tokenizer, size or precision: {theirs.encoding}, "
+                f"where this reward has {self.encoding}"
+            )
+        if isinstance(theirs.items, Tensor) and theirs.items.shape[1:] != self._grid:
+            raise ValueError(f"the bank's grids are not of this reward's shape {list(self._grid)}")
+        return ours, theirs
+
+    def _tokens(self, ours: Images, theirs: References) -> tuple[Tensor, Tensor]:
+        device = self.device or ours.device
+        settings = self.size, device, self.precision, self.backend
+        tokens = self.tokenizer.tokens(ours, *settings)
+        if isinstance(theirs.items, Tensor):
+            return tokens, to_device(theirs.items, tokens.device)
+        return tokens, self.tokenizer.tokens(theirs.items, *settings)
+
+    def _score(self, tokens: Tensor, others: Tensor) -> Tensor:
+        return score_tokens(
+            tokens, others, self.index, self.beta, self.tf, self.backend, check=False
+        )
+
+    def _explain(self, ours: Images, theirs: References) -> NoReturn:
+        """Raises the error for whatever made a score NaN."""
+        ours.explain()
+        if isinstance(theirs.items, Tensor):
+            check_ids(theirs.items, "reference", self.index.id_limit)
+        else:
+            theirs.items.explain()
+        raise ValueError("the tokenizer gave NaN, infinity or an id beyond the index's codebook")

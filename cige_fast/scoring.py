@@ -3,12 +3,14 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from cige_fast.index import Index
 from cige_fast.ops.backend import Backend, can_wait, to_device
 from cige_fast.ops.checks import as_tokens, check_ids
-from cige_fast.ops.score import TermFrequency, match_threshold, score, tf_form
+from cige_fast.ops.score import TermFrequency, match_threshold, reference_hits, score, tf_form
 
 
 def score_tokens(
@@ -44,6 +46,27 @@ def score_tokens(
         check_ids(generated, "generated", index.id_limit)
         check_ids(reference, "reference", index.id_limit)
     return scores
+
+
+def agreement(
+    generated: Tensor, reference: Tensor, index: Index, beta: float
+) -> tuple[Tensor, Tensor]:
+    """For each token of two [H, W] grids, from 0 to 1, how well the other grid has its blocks.
+
+    A block's agreement is the smaller of its hits in the two grids over the larger.
+    """
+    n, maps = index.n, []
+    hits, _ = reference_hits((generated, reference), index.table, n, match_threshold(beta, n))
+    rest = hits.amin(0) / hits.amax(0)
+    for grid in generated, reference:
+        down, across = (side - n + 1 for side in grid.shape)
+        blocks, rest = rest[: down * across], rest[down * across :]
+        sums, covers = (
+            F.fold(values.expand(n * n, -1), grid.shape, n)[0]
+            for values in (blocks, torch.ones_like(blocks))
+        )
+        maps.append((sums / covers).to(grid.device, torch.float32))
+    return maps[0], maps[1]
 
 
 def check_batch_sizes(generated: int, reference: int) -> None:

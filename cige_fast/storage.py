@@ -37,6 +37,23 @@ def replacing(path: PathLike) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def new_folder(path: PathLike) -> Iterator[Path]:
+    """A temporary folder, which becomes `path` if the block finishes."""
+    target = Path(path).resolve()
+    if target.exists() and any(target.iterdir()):
+        raise FileExistsError(f"{path} exists and is not empty; remove it or choose another name")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as parent:
+        (temporary := Path(parent, "new")).mkdir()
+        yield temporary
+        try:
+            temporary.replace(target)
+        except OSError as error:
+            kept = temporary.replace(f"{target}.{uuid.uuid4().hex[:8]}")
+            raise OSError(f"cannot write {path} ({error}); the result is in {kept}") from error
+
+
 def digest(tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> str:
     """SHA-256 of the settings and of each tensor's name, type, shape and bytes."""
     arrays = {name: tensors[name].contiguous().numpy() for name in sorted(tensors)}
@@ -100,7 +117,11 @@ def check_output(path: PathLike, kind: str) -> None:
             same_kind = False
         if not same_kind:
             raise FileExistsError(
-                f"{path} exists and is not a cige_fast {kind} file; remove it or choose another name"
+                f"{path} exists and is not a cige_fast {kind} file; choose another name"
             )
-    target.parent.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=target.parent).close()
+    check_writable(target)
+
+
+def check_writable(path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=path.parent).close()

@@ -108,7 +108,8 @@ def conv(
     pixels = tiles.pixels if filters.kernel > 1 else tiles.pixels // 2  # these only move memory
     launch(
         _conv, ceil_div(total, pixels) * (filters.outputs // channels),
-        aligned(values), filters.weights, filters.bias, out, total, height, width, 1 / filters.scale,
+        aligned(values), filters.weights, filters.bias, out,
+        total, height, width, 1 / filters.scale,
         INPUTS=inputs, OUTPUTS=filters.outputs, KERNEL=filters.kernel, STRIDE=stride, RELU=relu,
         PIXELS=pixels, CHANNELS=channels, DEPTH=tiles.depth,
         num_warps=tiles.warps, num_stages=tiles.stages,

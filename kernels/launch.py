@@ -47,4 +47,5 @@ def shared_memory(device: torch.device) -> int:
     """The bytes of shared memory that one program may have."""
     if device.type != "cuda":
         return 0
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    properties: Any = torch.cuda.get_device_properties(device)
+    return properties.shared_memory_per_block_optin

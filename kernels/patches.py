@@ -50,6 +50,7 @@ def patches(images: Tensor, patch: int, low: float, span: float) -> Tensor:
     out = images.new_empty((batch, rows, width // patch, patch * patch * 3), dtype=torch.float32)
     launch(
         _patches, batch * rows * ceil_div(row_size, VALUES),
-        images, out, rows, row_size, *images.stride(), float(low), float(span), PATCH=patch, VALUES=VALUES,
+        images, out, rows, row_size, *images.stride(), float(low), float(span),
+        PATCH=patch, VALUES=VALUES,
     )  # fmt: skip
     return out

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -59,3 +61,26 @@ def photos():
 @pytest.fixture(scope="session")
 def reward():
     return cige.Reward()
+
+
+@pytest.fixture
+def torchrun():
+    """Runs two processes on loopback."""
+
+    def run(*arguments):
+        options = (
+            "--rdzv-backend=c10d",
+            "--rdzv-endpoint=127.0.0.1:0",
+            "--local-addr=127.0.0.1",
+            "--nproc-per-node=2",
+        )
+        command = [sys.executable, "-m", "torch.distributed.run", *options, *map(str, arguments)]
+        environment = {
+            **os.environ,
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        }
+        return subprocess.run(
+            command, stdout=subprocess.PIPE, text=True, env=environment, timeout=200
+        )
+
+    return run

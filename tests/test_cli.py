@@ -1,7 +1,10 @@
+import csv
 import json
+import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -65,6 +68,118 @@ def test_index_build(folders, reward, photos, tmp_path, capsys):
     assert (tmp_path / "reference" / "00.BMP").read_bytes() == photo
 
 
+def printed(capsys, *arguments):
+    assert main([*arguments, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_every_kind_of_source_scores_the_same(folders, photos, tmp_path, capsys):
+    expected = list(printed(capsys, "score", *folders)["scores"].values())[:4]
+    np.savez("generated.npz", damage.blur(photos, 2))
+    np.savez("reference.npz", photos)
+    lines = [f"generated/0{number}.png,reference/0{number}.BMP" for number in range(4)]
+    (tmp_path / "pairs.csv").write_text("\n".join(["generated,reference", *lines]))
+    for sources in ["generated.npz", "reference.npz"], ["pairs.csv"]:
+        assert list(printed(capsys, "score", *sources)["scores"].values()) == expected
+    assert (
+        main(["score", "pairs.csv", "-o", "pairs.csv"]) == 1
+        and lines[0] in (tmp_path / "pairs.csv").read_text()
+    )
+
+
+def test_reports(folders, tmp_path, capsys):
+    for path in tmp_path.glob("*/00.*"):
+        path.rename(path.with_stem("=1+1"))
+    for name in "scores.csv", "scores.csv", "scores.json":
+        result = printed(capsys, "score", *folders, "-o", name)
+    assert result["interval"][0] < result["mean"] < result["interval"][1]
+    assert json.loads((tmp_path / "scores.json").read_text()) == result
+    rows = dict(csv.reader((tmp_path / "scores.csv").read_text("utf-8-sig").splitlines()))
+    assert len(rows) == 21 and float(rows["'=1+1"]) == result["scores"]["=1+1"]
+
+
+def test_compare(folders, capsys):
+    result = printed(capsys, "compare", *folders, "--reference", "reference")
+    assert result["difference"] == pytest.approx(printed(capsys, "score", *folders)["mean"] - 1)
+    assert result["p_value"] < 0.01 and result["interval"][1] < 0
+    assert (
+        printed(capsys, "compare", "generated", "generated", "--reference", "reference")["p_value"]
+        == 1
+    )
+
+
+def test_explain(folders, tmp_path):
+    pair = "generated/00.png", "reference/01.BMP"
+    assert [main(["explain", *pair, "-o", name]) for name in ("map.png", "map.png", pair[0])] == [
+        0,
+        0,
+        1,
+    ]
+    red, green, _ = np.asarray(Image.open("map.png"))[32:].mean((0, 1))
+    assert red > 2 * green  # unrelated photos are tinted all over
+
+
+def test_bank_build(folders, reward, photos, tmp_path):
+    (tmp_path / "prompts.csv").write_text(
+        'prompt,image\n"a cat, asleep",reference/01.BMP\n"a cat, asleep",reference/02.BMP'
+    )
+    for source, options, key, count in [
+        ("reference", [], "01", 1),
+        ("prompts.csv", [], "a cat, asleep", 2),
+        (".", ["--by-folder"], "reference", 20),
+    ]:
+        assert main(["bank", "build", source, "-o", "bank", *options]) == 0
+        tokens = cige.Bank.load("bank")[[key]].items
+        assert len(tokens) == count and (tokens == reward.tokenize(photos[1:2])).all((1, 2)).any()
+
+
+KILLED = """
+import os, signal, sys
+from cige_fast.cli import index, main
+index.RUN_IMAGES, write, calls = 6, index.build.write_run, []
+def write_then_die(*arguments):
+    calls.append(write(*arguments))
+    if len(calls) == 3:
+        os.kill(os.getpid(), signal.SIGKILL)
+index.build.write_run = write_then_die
+main(sys.argv[1:])
+"""
+
+
+def test_index_build_resumes_after_a_kill(folders, photos, tmp_path, capsys, monkeypatch):
+    command = ["index", "build", "reference", "-o"]
+    assert (
+        subprocess.run([sys.executable, "-c", KILLED, *command, "resumed"]).returncode
+        == -signal.SIGKILL
+    )
+    Image.fromarray(photos[0, ::-1]).save("reference/07.BMP")  # so the second run is stale
+    assert main([*command, "whole"]) == 0
+    monkeypatch.setattr("cige_fast.cli.index.RUN_IMAGES", 6)
+    assert main([*command, "resumed"]) == 0 and "1 of 4 runs are done" in capsys.readouterr().err
+    facts = printed(capsys, "index", "info", "resumed")
+    assert facts == printed(capsys, "index", "info", "whole") and facts["images"] == 20
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_five_images_over_two_ranks(folders, tmp_path, torchrun, capsys):
+    for path in tmp_path.glob("*/*"):
+        if int(path.stem) >= 5:
+            path.unlink()
+    for kind, load in (
+        ("index", lambda path: cige.Index.load(path).hash),
+        ("bank", lambda path: cige.Bank.load(path).tokens.tolist()),
+    ):
+        assert (
+            torchrun("-m", "cige_fast", kind, "build", "reference", "-o", f"{kind}2").returncode
+            == 0
+        )
+        assert main([kind, "build", "reference", "-o", f"{kind}1"]) == 0
+        assert load(f"{kind}2") == load(f"{kind}1")
+    assert json.loads(torchrun("-m", "cige_fast", "score", *folders, "--json").stdout) == printed(
+        capsys, "score", *folders
+    )
+
+
 def test_demo(capsys):
     assert main(["demo", "--device", "cpu"]) == 0
     output = capsys.readouterr().out
@@ -77,7 +192,8 @@ def test_tokenizer_train(folders, photos, capsys):
     ResNetForImageClassification(
         ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1])
     ).save_pretrained("resnet")
-    command = "tokenizer train reference -o mine --steps 150 --batch-size 4 --codebook-size 64 --perceptual-model resnet"
+    command = "tokenizer train reference -o mine --perceptual-model resnet"
+    command += " --steps 150 --batch-size 4 --codebook-size 64"
     assert main(command.split()) == 0
     reward = cige.Reward("mine")
     assert 8 < len(reward.tokenize(photos).unique()) <= 64 and reward.index.documents == 160

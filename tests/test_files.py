@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cige_fast.files import pair_images, read_image
+from cige_fast.files import read_image
+from cige_fast.sources import pair_images
 
 
 @pytest.fixture
@@ -79,14 +80,18 @@ def test_pairing(tmp_path):
     (tmp_path / "a" / "sub" / "up").symlink_to(tmp_path / "a")
     pairs = pair_images(tmp_path / "a", tmp_path / "b")
     assert list(pairs) == ["1", "caf\u00e9", "sub/1", "x.y"]
-    assert pairs["sub/1"] == (tmp_path / "a/sub/1.webp", tmp_path / "b/sub/1.png")
+    assert pairs["sub/1"] == (tmp_path / "a/sub/1.webp", [tmp_path / "b/sub/1.png"])
 
 
 @pytest.mark.parametrize(
     "names, message",
-    [(["a/1.png", "b/1.png", "b/2.png"], "unpaired.*2.png"), (["a/1.png", "a/1.jpg", "b/1.png"], "1.jpg and .*1.png"),
-     (["a/1.txt", "b/1.png"], "no images in"), (["a", "b/1.png"], "one of each"), (["a/1.png"], "no such file")],
-)  # fmt: skip
+    [
+        (["a/1.png", "b/1.png", "b/2.png"], "unpaired.*2.png"),
+        (["a/1.png", "a/1.jpg", "b/1.png"], "1.jpg and .*1.png"),
+        (["a/1.txt", "b/1.png"], "no images in"),
+        (["a/1.png"], "no such file"),
+    ],
+)
 def test_pairing_errors(tmp_path, names, message):
     make(tmp_path, *names)
     with pytest.raises((ValueError, FileNotFoundError), match=message):

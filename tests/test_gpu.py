@@ -94,6 +94,23 @@ def test_torch_compile(reward, pair, mode):
         assert torch.equal(compiled(*pair), 2 * expected)
 
 
+def test_other_tokenizers_banks_and_maps(reward, pair, monkeypatch):
+    torch.manual_seed(0)
+    encoder = torch.nn.Sequential(torch.nn.Conv2d(3, 64, 8, 8), torch.nn.Conv2d(64, 8, 3))
+    tokenizer = cige.tokenizers.EncoderTokenizer(
+        encoder, torch.randn(4096, 8), input_range=(0, 1), metric="cosine"
+    )
+    expected = tokenizer(pair[0].cpu())
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    with torch.autocast("cuda"):
+        assert (tokenizer(pair[0]).cpu() != expected).sum() <= 1
+    assert torch.backends.cuda.matmul.allow_tf32 and torch.backends.cudnn.allow_tf32
+    bank, table = cige.Bank(["a", "b", "b"], reward.tokenize(pair[1][:3])), reward.matrix(*pair)
+    scores = reward(pair[0][:2], bank[["a", "b"]])
+    assert torch.allclose(scores, torch.stack([table[0, 0], table[1, 1:3].mean()]))
+    assert reward.agreement(*pair)[0].mean() > 0.5
+
+
 def test_another_stream(reward, pair):
     expected, stream = reward(*pair), torch.cuda.Stream()
     with torch.cuda.stream(stream):

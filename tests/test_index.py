@@ -37,7 +37,8 @@ def test_counts_are_of_images_not_of_blocks(n):
 
 def test_the_order_and_the_batches_do_not_matter(monkeypatch):
     whole = cige.Index.build([GRIDS])
-    monkeypatch.setattr(build, "_MIN_PENDING", 10)
+    monkeypatch.setattr(build, "RUN_TOKENS", 200)
+    monkeypatch.setattr(build, "MERGE_KEYS", 50)
     assert cige.Index.build(iter([GRIDS[:0], *GRIDS.flip(0).int().split(3)])).hash == whole.hash
     assert cige.Index.build([GRIDS[1:]]).hash != whole.hash
 
@@ -104,9 +105,15 @@ def test_a_bound_index_refuses_other_tokenizers_and_larger_ids(reward, tmp_path)
 
 @pytest.mark.parametrize(
     "batches, n, message",
-    [([], 2, "two images"), ([GRIDS[:1]], 2, "two images"), ([GRIDS], 5, "n must"), (GRIDS, 2, "shape"),
-     ([GRIDS[:, :2]], 3, "smaller than a block"), ([-GRIDS], 2, "out of range")],
-)  # fmt: skip
+    [
+        ([], 2, "two images"),
+        ([GRIDS[:1]], 2, "two images"),
+        ([GRIDS], 5, "n must"),
+        (GRIDS, 2, "shape"),
+        ([GRIDS[:, :2]], 3, "smaller than a block"),
+        ([-GRIDS], 2, "out of range"),
+    ],
+)
 def test_bad_corpora(batches, n, message):
     with pytest.raises(ValueError, match=message):
         cige.Index.build(batches, n)

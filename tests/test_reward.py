@@ -222,7 +222,7 @@ IMAGES = torch.zeros(2, 3, 8, 8)
         (["missing.png"], IMAGES[:1], ValueError, "missing.png"),
         (IMAGES, IMAGES.long(), ValueError, "read as tokens"),
         (IMAGES, torch.full((2, 32, 32), 8192), ValueError, "reference holds the token id 8192"),
-        (IMAGES, [[IMAGES[0]], list(IMAGES)], ValueError, "same number"),
+        (IMAGES, [[IMAGES[0]], []], ValueError, r"reference\[1\] is empty"),
     ],
 )
 def test_bad_input(reward, generated, reference, error, message):
@@ -232,9 +232,20 @@ def test_bad_input(reward, generated, reference, error, message):
 
 @pytest.mark.parametrize(
     "name, value",
-    [("beta", 1), ("tf", "raw"), ("value_range", (1, 0)), ("value_range", 255), ("backend", "gpu"), ("size", 100),
-     ("size", 8), ("precision", "fp8"), ("tokenizer", "nowhere"), ("tokenizer", 3), ("index", 3)],
-)  # fmt: skip
+    [
+        ("beta", 1),
+        ("tf", "raw"),
+        ("value_range", (1, 0)),
+        ("value_range", 255),
+        ("backend", "gpu"),
+        ("size", 100),
+        ("size", 8),
+        ("precision", "fp8"),
+        ("tokenizer", "nowhere"),
+        ("tokenizer", 3),
+        ("index", 3),
+    ],
+)
 def test_bad_settings(reward, name, value):
     with pytest.raises((TypeError, ValueError), match=name):
         cige.Reward(**{"tokenizer": reward.tokenizer, name: value})

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from cige_fast.cli import demo, index, score, tokenizer
+from cige_fast.cli import bank, compare, demo, explain, index, ranks, score, tokenizer
 from cige_fast.version import __version__
 
 
@@ -12,11 +12,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="cige", description="CIGE: CIDEr for images.")
     parser.add_argument("--version", action="version", version=f"cige_fast {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in score, index, tokenizer, demo:
+    for module in score, compare, explain, index, bank, tokenizer, demo:
         module.add_command(commands)
     args = parser.parse_args(argv)
     try:
-        args.run(args)
+        with ranks.joined():
+            args.run(args)
     except (ImportError, OSError, TypeError, ValueError) as error:
         print(f"cige: error: {error}", file=sys.stderr)
         return 1

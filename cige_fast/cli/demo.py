@@ -25,7 +25,9 @@ def add_command(commands: Commands) -> None:
 def sample_photos() -> np.ndarray:
     """uint8 [4, 256, 256, 3]."""
     data = require("skimage.data", "demo")
-    return np.stack([Image.fromarray(getattr(data, name)()).resize((256, 256)) for name in PHOTOS])
+    return np.stack(
+        [np.asarray(Image.fromarray(getattr(data, name)()).resize((256, 256))) for name in PHOTOS]
+    )
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,53 +1,100 @@
 """`cige score`."""
 
 import argparse
+import csv
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from cige_fast.cli.common import Commands, add_tokenizer_options, in_batches
-from cige_fast.files import pair_images
-from cige_fast.ops.score import FORMS
-from cige_fast.reward import Reward
+from cige_fast import storage
+from cige_fast.cli import ranks
+from cige_fast.cli.common import Commands, add_reward_options, make_reward, score_pairs
+from cige_fast.sources import manifest, pair_images
+from cige_fast.statistics import LEVEL, bootstrap
+
+RESAMPLES = 2000
+HEADER = "name,score"
 
 
 def add_command(commands: Commands) -> None:
     parser = commands.add_parser(
         "score",
         help="score generated images against references",
-        description="Scores two files, or two folders paired by relative name without extension.",
+        description="Scores two sources, paired by name without the extension, or one manifest "
+        "with the columns generated and reference.",
     )
-    parser.add_argument("generated", metavar="GENERATED")
-    parser.add_argument("reference", metavar="REFERENCE")
+    parser.add_argument("generated", metavar="GENERATED", type=Path)
+    parser.add_argument("reference", metavar="REFERENCE", nargs="?")
     parser.add_argument("--json", action="store_true", help="print every score, as one object")
-    parser.add_argument("--index", metavar="FILE", help="default: the tokenizer's own")
-    parser.add_argument("--beta", type=float, default=0.25, help="default: 0.25")
-    parser.add_argument("--tf", choices=FORMS, default="count", help="default: count")
-    add_tokenizer_options(parser)
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", type=Path, help="write every score, as .csv or .json"
+    )
+    add_reward_options(parser)
     parser.set_defaults(run=run)
 
 
-def run(args: argparse.Namespace) -> None:
-    pairs = pair_images(args.generated, args.reference)
-    reward = Reward(
-        args.tokenizer, args.index, args.beta, args.tf,
-        backend=args.backend, size=args.size, precision=args.precision, device=args.device,
-    )  # fmt: skip
+def _check_output(path: Path) -> None:
+    start = {".csv": f"\ufeff{HEADER}", ".json": '{"mean": '}.get(path.suffix.lower())
+    if start is None:
+        raise ValueError(f"--output must end in .csv or .json, not {path.name}")
+    storage.check_writable(path)
+    if path.exists():
+        with path.open("rb") as file:
+            if not start.encode().startswith(file.read(len(start.encode()))):
+                raise FileExistsError(
+                    f"{path} exists and does not hold scores; choose another name"
+                )
 
-    def score(batch: Sequence[tuple[Path, Path]]) -> Tensor:
-        return reward(*zip(*batch, strict=True))
 
-    scores = torch.cat(list(in_batches(score, list(pairs.values()), "pair")))
-    mean = float(scores.double().mean())
-    if args.json:
-        named = dict(zip(pairs, scores.tolist(), strict=True))
-        print(
-            json.dumps(
-                {"mean": mean, "count": len(pairs), "signature": reward.signature, "scores": named}
+def _write(path: Path, result: Mapping[str, Any]) -> None:
+    as_csv = path.suffix.lower() == ".csv"
+    # Without the byte-order mark, spreadsheets misread accents.
+    encoding = "utf-8-sig" if as_csv else "utf-8"
+    with (
+        storage.replacing(path) as temporary,
+        temporary.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
+    ):
+        if as_csv:
+            # The apostrophe stops a spreadsheet from running a name as a formula.
+            rows = (
+                ("'" * name.startswith(tuple("=+-@\t\r")) + name, score)
+                for name, score in result["scores"].items()
             )
-        )
+            csv.writer(file).writerows([HEADER.split(","), *rows])
+        else:
+            print(json.dumps(result), file=file)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.reference is None and args.generated.suffix.lower() not in manifest.EXTENSIONS:
+        raise ValueError("give GENERATED and REFERENCE, or one CSV or JSON Lines manifest")
+    pairs = (
+        manifest.pairs(args.generated)
+        if args.reference is None
+        else pair_images(args.generated, args.reference)
+    )
+    if args.output:
+        _check_output(args.output)
+    reward = make_reward(args)
+    scores = score_pairs(reward, list(pairs.values()))
+    if ranks.rank() > 0:
+        return
+    mean, (low, high), _ = bootstrap(np.array(scores), (0, 1), RESAMPLES)
+    result = {
+        "mean": mean,
+        "interval": [low, high],
+        "count": len(scores),
+        "signature": reward.signature,
+        "scores": dict(zip(pairs, scores, strict=True)),
+    }
+    if args.json:
+        print(json.dumps(result))
     else:
-        print(f"CIGE {mean:.4f} over {len(pairs)} pair{'s' * (len(pairs) > 1)}\n{reward.signature}")
+        count = f"{len(scores)} pair{'s' * (len(scores) > 1)}"
+        print(f"CIGE {mean:.4f} ({LEVEL:.0%} interval {low:.4f} to {high:.4f}) over {count}")
+        print(reward.signature)
+    if args.output:
+        _write(args.output, result)

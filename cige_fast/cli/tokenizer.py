@@ -2,20 +2,29 @@
 
 import argparse
 import dataclasses
+import functools
 import sys
 from pathlib import Path
 
 from cige_fast import storage
-from cige_fast.cli.common import Commands, add_device
-from cige_fast.files import list_images
-from cige_fast.tokenizers import INDEX_FILE, vqvae
+from cige_fast.cli.common import Commands, add_actions, add_device, in_batches
+from cige_fast.index.table import Index, check_corpus
+from cige_fast.sources import list_images
+from cige_fast.tokenizers import backbone, load_tokenizer
+from cige_fast.tokenizers.protocol import INDEX_FILE
 from cige_fast.tokenizers.train import Recipe, index_of_views, load_photos, train
 
 
 def add_command(commands: Commands) -> None:
-    actions = commands.add_parser("tokenizer", help="train a tokenizer").add_subparsers(
-        required=True, metavar="ACTION"
-    )
+    actions = add_actions(commands, "tokenizer", "make a tokenizer")
+    parser = actions.add_parser("fit", help="k-means on a pretrained backbone's patch features")
+    parser.add_argument("source", metavar="SOURCE")
+    parser.add_argument("-o", "--output", metavar="FOLDER", type=Path, required=True)
+    parser.add_argument("--backbone", default="facebook/dinov2-small", help="default: %(default)s")
+    for option, default in ("--codebook-size", 1024), ("--size", 224), ("--seed", 0):
+        parser.add_argument(option, type=int, default=default, help="default: %(default)s")
+    add_device(parser)
+    parser.set_defaults(run=run_fit)
     parser = actions.add_parser(
         "train", help="train a VQ-VAE, and its index, on a folder of photos"
     )
@@ -27,23 +36,30 @@ def add_command(commands: Commands) -> None:
             option, type=field.type, default=field.default, help="default: %(default)s"
         )
     add_device(parser)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run_train)
 
 
-def run(args: argparse.Namespace) -> None:
+def run_train(args: argparse.Namespace) -> None:
     recipe = Recipe(
         **{field.name: getattr(args, field.name) for field in dataclasses.fields(Recipe)}
     )
-    paths = list_images(args.source)
-    for name in vqvae.FILE, INDEX_FILE:
-        # Indexes made with a tokenizer are worthless without it.
-        if (args.output / name).exists():
-            raise FileExistsError(
-                f"{args.output / name} exists; remove it or choose another folder"
-            )
-    storage.check_output(args.output / vqvae.FILE, "tokenizer")
-    photos = load_photos(paths)
-    tokenizer = train(photos, recipe, args.device)
-    tokenizer.save(args.output)
-    index_of_views(photos, tokenizer, recipe.seed).save(args.output / INDEX_FILE)
+    images = list_images(args.source)
+    with storage.new_folder(args.output) as folder:
+        photos = load_photos(images)
+        tokenizer = train(photos, recipe, args.device)
+        tokenizer.save(folder)
+        index_of_views(photos, tokenizer, recipe.seed).save(folder / INDEX_FILE)
+    print(f"wrote {args.output}: tokenizer {tokenizer.hash[:12]}", file=sys.stderr)
+
+
+def run_fit(args: argparse.Namespace) -> None:
+    images = list_images(args.source)
+    check_corpus(len(images))
+    with storage.new_folder(args.output) as folder:
+        backbone.fit(
+            images, args.backbone, folder, args.codebook_size, args.size, args.seed, args.device
+        )
+        tokenizer = load_tokenizer(folder)
+        batches = in_batches(functools.partial(tokenizer, device=args.device), images, "image")
+        Index.build(batches, 2, tokenizer).save(folder / INDEX_FILE)
     print(f"wrote {args.output}: tokenizer {tokenizer.hash[:12]}", file=sys.stderr)

@@ -7,14 +7,19 @@ import torch
 from torch import Tensor
 
 from cige_fast import storage
-from cige_fast.index.build import BlockCounter
+from cige_fast.index.build import count_blocks
 from cige_fast.ops.checks import ID_LIMIT, MAX_N, as_integer, as_tokens, check_ids
 from cige_fast.ops.frequency import FrequencyTable
 from cige_fast.storage import PathLike
-from cige_fast.tokenizers import Tokenizer, load_tokenizer
+from cige_fast.tokenizers import Tokenizer, TokenizerLike, load_tokenizer
 
 FORMAT_VERSION = 1
 MAX_DOCUMENTS = 2**31 - 2
+
+
+def check_corpus(documents: int) -> None:
+    if documents < 2:
+        raise ValueError(f"a corpus needs at least two images; this has {documents}")
 
 
 class Index:
@@ -44,29 +49,42 @@ class Index:
 
     @classmethod
     def build(
-        cls, batches: Iterable[Any], n: int = 2, tokenizer: Tokenizer | PathLike | None = None
+        cls,
+        batches: Iterable[Any],
+        n: int = 2,
+        tokenizer: TokenizerLike | None = None,
+        *,
+        scratch: PathLike | None = None,
     ) -> Self:
         """Counts the blocks of an iterable of [B, H, W] token tensors, one grid an image.
 
         With `tokenizer`, the index refuses every other tokenizer, and ids beyond its codebook.
+        The work takes up to 8 bytes a token in the folder `scratch`, or in the temporary one.
         """
-        counter = BlockCounter(as_integer(n, "n", 1, MAX_N))
+        n = as_integer(n, "n", 1, MAX_N)
         bound = None if tokenizer is None else load_tokenizer(tokenizer)
-        for batch in batches:
+
+        def checked(batch: Any) -> Tensor:
             tokens = as_tokens(batch, "each item of batches", n)
             check_ids(tokens, "batches", bound.codebook_size if bound else ID_LIMIT)
-            counter.add(tokens)
-        if counter.documents < 2:
-            raise ValueError(f"a corpus needs at least two images; this has {counter.documents}")
-        binding = (bound.hash, bound.codebook_size) if bound else (None, None)
-        return cls(*counter.finish(), n, counter.documents, *binding)
+            return tokens
+
+        return cls.from_counts(*count_blocks(map(checked, batches), n, scratch), n, bound)
+
+    @classmethod
+    def from_counts(
+        cls, keys: Tensor, counts: Tensor, documents: int, n: int, tokenizer: Tokenizer | None
+    ) -> Self:
+        check_corpus(documents)
+        binding = (tokenizer.hash, tokenizer.codebook_size) if tokenizer else (None, None)
+        return cls(keys, counts, n, documents, *binding)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
         tensors, settings, digest = storage.load(path, "index", FORMAT_VERSION)
         try:
-            index = cls(**tensors, **settings)
-        except (TypeError, ValueError) as error:
+            index = cls(tensors["keys"], tensors["counts"], **settings)
+        except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is not a valid index: {error}") from error
         index._hash = digest
         return index

@@ -101,6 +101,11 @@ def can_wait(tensor: Tensor) -> bool:
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
+def has_negative(ids: Tensor) -> bool:
+    """False where the host may not wait."""
+    return can_wait(ids) and ids.numel() > 0 and int((ids.numpy() if ids.is_cpu else ids).min()) < 0
+
+
 def register(
     name: str, op: Callable[..., Tensor], fake: Callable[..., Tensor]
 ) -> Callable[..., Tensor]:

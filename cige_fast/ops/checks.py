@@ -54,7 +54,9 @@ def as_tokens(value: Any, name: str, n: int, dims: tuple[int, ...] = (3,)) -> Te
 
 def check_ids(tokens: Tensor, name: str, limit: int) -> None:
     if tokens.numel():
-        for extreme in map(int, tokens.aminmax()):
+        # NumPy on a CPU, as PyTorch's threads would go on spinning against ours.
+        values = tokens.numpy() if tokens.is_cpu else tokens
+        for extreme in int(values.min()), int(values.max()):
             if not 0 <= extreme < limit:
                 raise ValueError(f"{name} holds the token id {extreme}, out of range [0, {limit})")
 

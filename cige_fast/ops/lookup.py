@@ -10,9 +10,9 @@ from cige_fast.ops.backend import (
     Backend,
     Prepared,
     buffer,
-    can_wait,
     choose,
     cpp,
+    has_negative,
     in_float64,
     kernels,
     register,
@@ -69,7 +69,7 @@ class Codebook(Prepared):
                 f"not {list(latents.shape)}"
             )
         ids = _op(latents.reshape(-1, self.dim), self.handle, backend)
-        if check and can_wait(ids) and len(ids) and int(ids.min()) < 0:
+        if check and has_negative(ids):
             raise ValueError(f"latents hold NaN, infinity or a value beyond {MAX_MAGNITUDE}")
         return ids.view(latents.shape[:-1])
 

@@ -11,7 +11,7 @@ from cige_fast.ops.backend import choose, cpp, kernels, register
 OVERSHOOT = 0.25  # values up to this share of the range outside it are clamped
 
 
-def _empty(images: Tensor, patch: int, *_: Any) -> Tensor:
+def _empty(images: Tensor, patch: int, *settings: Any) -> Tensor:
     batch, _, height, width = images.shape
     shape = batch, height // patch, width // patch, patch * patch * 3
     return images.new_empty(shape, dtype=torch.float32)

@@ -30,15 +30,10 @@ def tf_form(tf: str) -> int:
     return FORMS.index(tf)
 
 
-def reference_pair(
-    grids: tuple[Tensor, Tensor],
-    table: FrequencyTable,
-    documents: int,
-    n: int,
-    threshold: int,
-    form: int,
-) -> Tensor:
-    """The definition, in float64: every block against every block."""
+def reference_hits(
+    grids: tuple[Tensor, Tensor], table: FrequencyTable, n: int, threshold: int
+) -> tuple[Tensor, Tensor]:
+    """For the blocks of both grids, by comparing all with all: their hits in each grid, and df."""
     parts = [block_hash.blocks(grid, n).flatten(0, 1) for grid in grids]
     blocks, split = torch.cat(parts).T.contiguous(), len(parts[0])
     keys = torch.cat([block_hash.reference(grid, n).flatten() for grid in grids])
@@ -48,8 +43,19 @@ def reference_pair(
         matches = (some[:, :, None] == blocks[:, None]).sum(0, dtype=torch.uint8) >= threshold
         hits.append(torch.stack([matches[:, :split].sum(1), matches[:, split:].sum(1)]))
         df.append((matches * counts).amax(1))
-    h = in_float64(torch.cat(hits, 1))
-    idf = (documents / in_float64(torch.cat(df)).clamp_min(1)).log()
+    return in_float64(torch.cat(hits, 1)), in_float64(torch.cat(df))
+
+
+def reference_pair(
+    grids: tuple[Tensor, Tensor],
+    table: FrequencyTable,
+    documents: int,
+    n: int,
+    threshold: int,
+    form: int,
+) -> Tensor:
+    h, df = reference_hits(grids, table, n, threshold)
+    idf = (documents / df.clamp_min(1)).log()
     ours, theirs = (h, h.log1p(), h.sign())[form] * idf / h.sum(0).sqrt()
     norms = ours.norm() * theirs.norm()
     return torch.where(norms == 0, 0, ours @ theirs / norms).clamp(0, 1)

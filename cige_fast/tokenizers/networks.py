@@ -48,7 +48,7 @@ class Encoder(nn.Module):
 
     def folded(self) -> dict[str, Tensor]:
         """Each layer's weight and bias, with its normalisation and the input's offset folded in."""
-        weights = {}
+        weights: dict[str, Tensor] = {}
         for number, (conv, norm) in enumerate(zip(self.convs, self.norms, strict=True)):
             fused = nn.utils.fuse_conv_bn_eval(conv.eval(), norm.eval())
             weights |= fused.state_dict(prefix=f"layers.{number}.")
@@ -115,7 +115,7 @@ class PerceptualLoss(nn.Module):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        models = require("transformers", "train").ResNetForImageClassification
+        models = require("transformers", "tokenizers").ResNetForImageClassification
         resnet = models.from_pretrained(name, use_safetensors=True).resnet.requires_grad_(False)
         self.stages = nn.ModuleList([resnet.embedder, resnet.encoder.stages[0]]).eval()
 

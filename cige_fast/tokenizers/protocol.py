@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from cige_fast.images import Images, Pixels, Size, as_range
-from cige_fast.ops.backend import Backend, can_wait
+from cige_fast.ops.backend import Backend, has_negative
 from cige_fast.ops.checks import as_integer
 from cige_fast.ops.conv import Precision, check_precision
 
+FILE, INDEX_FILE = "tokenizer.safetensors", "index.safetensors"  # in a tokenizer's folder
+FORMAT_VERSION = 1
 MAX_SIDE = 4096
 
 
@@ -21,12 +23,16 @@ class Tokenizer(abc.ABC):
     hash: str  # changes whenever the ids could; an index records it
     codebook_size: int
     size: Size  # what images are resized to, unless the caller picks another
-    stride: int  # pixels a token, along each side
+    stride: int  # what a size must be a multiple of
     index_path: Path | None = None  # the index that came with it
 
     @abc.abstractmethod
     def encode(self, pixels: Pixels, precision: Precision, backend: Backend) -> Tensor:
         """int64 ids [B, H, W], with -1 in the grid of an image that has bad values."""
+
+    @abc.abstractmethod
+    def grid(self, size: Size) -> Size:
+        """The token grid of an image of that size."""
 
     def __call__(
         self,
@@ -42,7 +48,7 @@ class Tokenizer(abc.ABC):
         check_precision(precision)
         batch = Images(images, "images", as_range(value_range))
         tokens = self.tokens(batch, self.as_size(size), device or batch.device, precision, backend)
-        if can_wait(tokens) and len(tokens) and int(tokens.min()) < 0:
+        if has_negative(tokens):
             batch.explain()
             raise ValueError("the tokenizer's encoder gave NaN or infinity")
         return tokens.to(batch.device)
@@ -63,8 +69,9 @@ class Tokenizer(abc.ABC):
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def grid(self, size: Size) -> Size:
-        return size[0] // self.stride, size[1] // self.stride
+    def encoding(self, size: Size, precision: Precision) -> str:
+        """Tokens compare only if they were made under the same encoding."""
+        return f"{self.hash}|{size[0]}x{size[1]}|{precision}"
 
     def as_size(self, size: Any) -> Size:
         """A `size` argument as (height, width)."""

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from tqdm import tqdm, trange
 
 from cige_fast import damage
-from cige_fast.files import read_image
+from cige_fast.files import StoredImage, read_any
 from cige_fast.index import Index
 from cige_fast.ops.checks import as_integer
 from cige_fast.tokenizers.networks import Decoder, Encoder, MovingCodebook, PerceptualLoss
@@ -50,13 +50,13 @@ class Recipe:
                 raise ValueError(f"{name} must be finite and not negative")
 
 
-def load_photos(paths: Sequence[Path]) -> list[list[np.ndarray]]:
+def load_photos(paths: Sequence[Path | StoredImage]) -> list[list[np.ndarray]]:
     """Each photo at each of the training scales; of a panorama, only its start."""
     if len(paths) > MAX_PHOTOS:
         raise ValueError(f"training holds at most {MAX_PHOTOS:,} photos, not {len(paths):,}")
     photos = []
     for path in tqdm(paths, desc="reading", unit="photo", disable=None):
-        pixels = read_image(path)
+        pixels = read_any(path)
         short = min(pixels.shape[:2])
         photo = Image.fromarray(pixels[: MAX_ASPECT * short, : MAX_ASPECT * short])
         sizes = [

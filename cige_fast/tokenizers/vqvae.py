@@ -2,20 +2,17 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Self
 
 import torch
 from torch import Tensor
 
 from cige_fast import storage
-from cige_fast.images import Pixels
+from cige_fast.images import Pixels, Size
 from cige_fast.ops.backend import Backend
 from cige_fast.ops.conv import Layer, Precision
 from cige_fast.ops.lookup import Codebook
-from cige_fast.tokenizers.protocol import Tokenizer
+from cige_fast.tokenizers.protocol import FILE, FORMAT_VERSION, Tokenizer
 
-FORMAT_VERSION = 1
-FILE = "tokenizer.safetensors"
 PATCH = 4  # the encoder reads the image as 4x4 patches of 48 channels
 LATENT_DIM = 64
 # (output channels, kernel, stride) of each layer; a ReLU follows all but the last.
@@ -58,9 +55,8 @@ class VQVAE(Tokenizer):
             for number, (_, _, stride) in enumerate(LAYERS)
         ]
 
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        return cls(storage.load(folder / FILE, "tokenizer", FORMAT_VERSION)[0])
+    def grid(self, size: Size) -> Size:
+        return size[0] // self.stride, size[1] // self.stride
 
     def save(self, folder: storage.PathLike) -> None:
         storage.save(Path(folder) / FILE, "tokenizer", FORMAT_VERSION, self.weights, {})

@@ -1,0 +1,46 @@
+"""`cige bank`."""
+
+import argparse
+import posixpath
+import sys
+
+import numpy as np
+import torch
+
+from cige_fast import storage
+from cige_fast.bank import Bank, compact
+from cige_fast.cli import ranks
+from cige_fast.cli.common import Commands, add_actions, add_tokenizer_options, tokenized
+from cige_fast.sources import list_source
+from cige_fast.tokenizers import load_tokenizer
+
+
+def add_command(commands: Commands) -> None:
+    parser = add_actions(commands, "bank", "build a reference bank").add_parser(
+        "build", help="tokenise references, and store them by name or by a manifest's keys"
+    )
+    parser.add_argument("source", metavar="SOURCE")
+    parser.add_argument("-o", "--output", metavar="FILE", required=True)
+    parser.add_argument("--by-folder", action="store_true", help="key each image by its subfolder")
+    add_tokenizer_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    names, images = zip(*list_source(args.source, distinct=not args.by_folder), strict=True)
+    keys = [posixpath.dirname(name) if args.by_folder else name for name in names]
+    if "" in keys:
+        raise ValueError(f"--by-folder: {images[keys.index('')]} is not in a subfolder")
+    storage.check_output(args.output, "bank")
+    tokenizer = load_tokenizer(args.tokenizer)
+    parts = ranks.gather(
+        [compact(tokens).numpy() for tokens in tokenized(tokenizer, ranks.share(images), args)]
+    )
+    if ranks.rank() == 0:
+        bank = Bank(
+            keys,
+            torch.from_numpy(np.concatenate(parts)),
+            tokenizer.encoding(tokenizer.as_size(args.size), args.precision),
+        )
+        bank.save(args.output)
+        print(f"wrote {args.output}: {bank}", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""CIGE in other libraries' calling conventions: `trainers` and `torchmetrics`."""

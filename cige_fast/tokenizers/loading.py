@@ -1,0 +1,91 @@
+"""From a hub name, a folder or an object to a tokenizer."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from cige_fast import storage
+from cige_fast.extras import require
+from cige_fast.tokenizers import backbone
+from cige_fast.tokenizers.foreign import FunctionTokenizer
+from cige_fast.tokenizers.protocol import FILE, FORMAT_VERSION, INDEX_FILE, Tokenizer
+from cige_fast.tokenizers.vqgan import from_vqgan, is_vqgan, load_vqgan
+from cige_fast.tokenizers.vqvae import VQVAE
+
+TokenizerLike = Tokenizer | storage.PathLike | Callable[..., Any]
+BUNDLED = Path(__file__).parent.parent / "bundled"
+_PLACES = "vqvae/", "movq/", ""  # of the VQModel in a diffusers repository
+
+
+def load_tokenizer(name_or_path: TokenizerLike | None = None) -> Tokenizer:
+    """The tokenizer in a folder or a Hugging Face repository, or one around a model or function.
+
+    With no argument, or "bundled", it is the one in the package.
+    """
+    source = BUNDLED if name_or_path is None or name_or_path == "bundled" else name_or_path
+    if isinstance(source, Tokenizer):
+        return source
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        if (
+            isinstance(source, str)
+            and not path.exists()
+            and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)
+        ):
+            path = _download(source)
+        return _from_folder(path.parent if path.name == FILE else path)
+    if is_vqgan(source):
+        return from_vqgan(source)
+    if callable(source):
+        return FunctionTokenizer(source)
+    raise TypeError(
+        f"tokenizer must be a name, a folder, a model or a function, not {type(source).__name__}"
+    )
+
+
+def _download(name: str) -> Path:
+    """Fetches only the tokenizer's part of a repository."""
+    hub = require("huggingface_hub", "tokenizers")
+    ours = [FILE, INDEX_FILE, f"{backbone.FAMILY}/*"]
+    try:
+        folder = Path(
+            hub.snapshot_download(
+                name, allow_patterns=ours + [f"{place}config.json" for place in _PLACES]
+            )
+        )
+        for place in _PLACES:
+            if (folder / place / "config.json").exists():
+                for extension in "safetensors", "bin":
+                    weights = f"{place}diffusion_pytorch_model.{extension}"
+                    if (
+                        Path(hub.snapshot_download(name, allow_patterns=weights)) / weights
+                    ).exists():
+                        return folder
+    except OSError as error:
+        raise ValueError(
+            f"tokenizer {name!r} is not a folder, and cannot be downloaded: {error}"
+        ) from error
+    return folder
+
+
+def _from_folder(folder: Path) -> Tokenizer:
+    tokenizer: Tokenizer
+    if (folder / FILE).is_file():
+        tensors, settings, digest = storage.load(folder / FILE, "tokenizer", FORMAT_VERSION)
+        if settings.get("family") == backbone.FAMILY:
+            tokenizer = backbone.load_backbone(folder, tensors, settings, digest)
+        else:
+            tokenizer = VQVAE(tensors)
+    elif places := [
+        folder / place for place in _PLACES if (folder / place / "config.json").is_file()
+    ]:
+        tokenizer = load_vqgan(places[0])
+    else:
+        raise ValueError(
+            f"tokenizer {str(folder)!r} is not a folder with a {FILE} or a diffusers VQModel"
+        )
+    if (folder / INDEX_FILE).exists():
+        tokenizer.index_path = (folder / INDEX_FILE).resolve()
+    return tokenizer
