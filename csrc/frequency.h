@@ -10,7 +10,10 @@ CIGE_INLINE void find_counts(const Table& table, int64_t count, Key key, Found f
   uint32_t starts[kBatch], ends[kBatch];
   for (int64_t begin = 0; begin < count; begin += kBatch) {
     int kept = 0;
-    for (int i = 0, size = std::min<int64_t>(kBatch, count - begin); i < size; ++i) {
+    const int size = std::min<int64_t>(kBatch, count - begin);
+    if (table.filter.size() > 1 << 17)
+      for (int i = 0; i < size; ++i) __builtin_prefetch(&table.filter[table.bucket(key(begin + i))]);
+    for (int i = 0; i < size; ++i) {
       const int64_t wanted = key(begin + i);
       likely[kept] = i;
       kept += !(Table::filter_bits(wanted) & ~table.filter[table.bucket(wanted)]);
@@ -24,13 +27,13 @@ CIGE_INLINE void find_counts(const Table& table, int64_t count, Key key, Found f
     }
     for (int i = 0; i < kept; ++i) {
       const int64_t wanted = key(begin + likely[i]);
-      int64_t place = starts[i], size = ends[i] - starts[i];  // not empty: it passed the filter
+      int64_t place = starts[i], span = ends[i] - starts[i];  // not empty: it passed the filter
       const auto halve = [&] {
-        place += -static_cast<int64_t>(table.keys[place + size / 2] <= wanted) & size / 2;
-        size -= size / 2;
+        place += -static_cast<int64_t>(table.keys[place + span / 2] <= wanted) & span / 2;
+        span -= span / 2;
       };
       halve(), halve(), halve();  // enough for nearly every bucket, with no branch to mispredict
-      while (size > 1) halve();
+      while (span > 1) halve();
       if (table.keys[place] == wanted) found(begin + likely[i], table.counts[place]);
     }
   }

@@ -92,8 +92,8 @@ struct Table {
   const int32_t* counts;
   int64_t size;
   int shift;
-  std::vector<uint32_t> directory;  // where the keys of each bucket start
-  std::vector<uint32_t> filter;     // a word a bucket, which rules out most absent keys
+  Buffer<uint32_t> directory;  // where the keys of each bucket start
+  Buffer<uint32_t> filter;     // a word a bucket, which rules out most absent keys
 
   uint64_t bucket(int64_t key) const { return (static_cast<uint64_t>(key) ^ uint64_t{1} << 63) >> shift; }
   static uint32_t filter_bits(int64_t key) { return 1u << (key & 31) | 1u << (key >> 5 & 31); }
