@@ -113,9 +113,31 @@ def cpu_sections(results: dict[str, Any], rows: Rows) -> dict[str, str]:
         f"{comparisons(rows)}\n\n{modes(rows)}\n\n`Codebook()` takes {preparation}. "
         f"A batch of 2,048 pairs needs {memory:.0f} MB beyond its input.",
         "hard": table(["input", "time relative to chunked BLAS", "wrong codes from BLAS"], hard),
+        "index": index_section(rows),
         "growth": table(["token grids", "ns a block"], growth),
         "command": table(["work", "`cige score`, ms", "`Reward` in memory, ms", "ratio"], command),
     }
+
+
+def index_section(rows: Rows) -> str:
+    ours, peer = rows["index build"]["Index.build"], rows["index build"]["Counter"]
+    ratio = peer["seconds"] / peer["grids"] / (ours["seconds"] / ours["grids"])
+    lines = (
+        [
+            work.removeprefix("against an index, "),
+            *map(ms, both),
+            figure(both[1]["seconds"] / both[0]["seconds"]),
+        ]
+        for work, names in rows.items()
+        if work.startswith("against")
+        for both in [(names["bundled"], names["large"])]
+    )
+    return (
+        f"`Index.build` counted and saved {ours['grids']:,} grids of 32×32, keeping "
+        f"{ours['keys']:,} keys, in {ours['seconds']:.0f} s and {ours['bytes'] / 1e9:.1f} GB. That "
+        f"is {figure(ratio)}× the rate of a `Counter` over the first {peer['grids']:,} grids.\n\n"
+        + table(["scoring", "bundled index, ms", "that index, ms", "ratio"], lines)
+    )
 
 
 def gpu_sections(results: dict[str, Any], rows: Rows) -> dict[str, str]:
@@ -128,8 +150,8 @@ def gpu_sections(results: dict[str, Any], rows: Rows) -> dict[str, str]:
     return {
         "gpu": f"{results['gpu']}; {versions(results)}.\n\n"
         f"{comparisons(rows)}\n\n{modes(rows)}\n\n"
-        f"`Reward()` and its first call took {results['first_call_seconds']:.1f} s with an empty "
-        "kernel cache.",
+        f"`Reward()` and its first call took {results['first_call_seconds']:.1f} s "
+        "with an empty kernel cache.",
         "kernels": table(["256 images or pairs", "device time, µs"], kernels)
         + f"\n\nIn the same run an fp16 product ran at {ceilings['fp16_flops'] / 1e12:.0f} TFLOP/s, "
         f"and a copy at {ceilings['bytes_per_second'] / 1e12:.1f} TB/s.",

@@ -56,14 +56,17 @@ template <class T>
 Array<int64_t> lookup(const Codes& codes, const Array<T>& latents, int threads) {
   require(latents.ndim() == 2 && latents.shape(1) == codes.dim, "latents do not fit the codes");
   const int64_t count = latents.shape(0);
-  return filled<int64_t>({count}, [&](int64_t* ids) { codes.lookup(latents.data(), count, ids, threads); });
+  return filled<int64_t>({count},
+                         [&](int64_t* ids) { codes.lookup(latents.data(), count, ids, threads); });
 }
 
 template <class T>
-Array<float> patches(const py::array_t<T, 0>& images, int patch, float low, float span, int threads) {
+Array<float> patches(const py::array_t<T, 0>& images, int patch, float low, float span,
+                     int threads) {
   require(images.ndim() == 4 && images.shape(1) == 3, "images must be [B, 3, H, W]");
   Pixels in{images.data(), sizeof(T) == 1, images.shape(0), images.shape(2), images.shape(3), {}};
-  require((patch == 1 || patch == 4) && in.height % patch == 0 && in.width % patch == 0, "bad patch size");
+  require((patch == 1 || patch == 4) && in.height % patch == 0 && in.width % patch == 0,
+          "bad patch size");
   for (int d = 0; d < 4; ++d) in.strides[d] = images.strides(d) / images.itemsize();
   return filled<float>({in.count, in.height / patch, in.width / patch, 3 * patch * patch},
                        [&](float* out) { active->patches(in, patch, low, span, out, threads); });
@@ -88,28 +91,37 @@ PYBIND11_MODULE(_C, m) {
         require(vectors.ndim() == 2 && vectors.size() && axes.ndim() == 2, "expected matrices");
         const int64_t size = vectors.shape(0), dim = vectors.shape(1);
         require(ids.size() == size && centre.size() == dim && axes.shape(0) == dim &&
-                    axes.shape(1) == std::min<int64_t>(dim, 32), "the parts do not fit the codes");
+                    axes.shape(1) == std::min<int64_t>(dim, 32),
+                "the parts do not fit the codes");
         py::gil_scoped_release release;
-        return active->codes({vectors.data(), ids.data(), centre.data(), axes.data(), size, dim, axes.shape(1), cosine});
+        return active->codes({vectors.data(), ids.data(), centre.data(), axes.data(), size, dim,
+                              axes.shape(1), cosine});
       }))
       .def("lookup", lookup<float>)
       .def("lookup", lookup<double>)
       .def_property_readonly("strategy", &Codes::strategy);
 
-  py::class_<Filters>(m, "Filters").def(py::init([](Array<float> weights, Array<float> bias, bool bf16) {
-    require(weights.ndim() == 4 && weights.size() && weights.shape(1) == weights.shape(2) &&
-                weights.shape(0) % 64 == 0 && weights.shape(3) % 2 == 0 && bias.size() == weights.shape(0),
-            "weights must be [64 * o, k, k, 2 * i]");
-    return active->filters({weights.data(), bias.data(), weights.shape(0), weights.shape(1), weights.shape(3), bf16});
-  }));
+  py::class_<Filters>(m, "Filters")
+      .def(py::init([](Array<float> weights, Array<float> bias, bool bf16) {
+        require(weights.ndim() == 4 && weights.size() && weights.shape(1) == weights.shape(2) &&
+                    weights.shape(0) % 64 == 0 && weights.shape(3) % 2 == 0 &&
+                    bias.size() == weights.shape(0),
+                "weights must be [64 * o, k, k, 2 * i]");
+        return active->filters({weights.data(), bias.data(), weights.shape(0), weights.shape(1),
+                                weights.shape(3), bf16});
+      }));
 
-  m.def("conv", [](Array<float> values, const Filters& filters, int stride, bool relu, int threads) {
-    require(values.ndim() == 4 && values.shape(3) == filters.inputs, "values do not fit the filters");
-    require(stride >= 1 && stride <= filters.kernel && (filters.kernel - stride) % 2 == 0, "bad stride");
-    const Maps in{values.data(), values.shape(0), values.shape(1), values.shape(2), values.shape(3)};
-    return filled<float>({in.count, in.height / stride, in.width / stride, filters.outputs},
-                         [&](float* out) { filters.conv(in, stride, relu, out, threads); });
-  });
+  m.def("conv",
+        [](Array<float> values, const Filters& filters, int stride, bool relu, int threads) {
+          require(values.ndim() == 4 && values.shape(3) == filters.inputs,
+                  "values do not fit the filters");
+          require(stride >= 1 && stride <= filters.kernel && (filters.kernel - stride) % 2 == 0,
+                  "bad stride");
+          const Maps in{values.data(), values.shape(0), values.shape(1), values.shape(2),
+                        values.shape(3)};
+          return filled<float>({in.count, in.height / stride, in.width / stride, filters.outputs},
+                               [&](float* out) { filters.conv(in, stride, relu, out, threads); });
+        });
 
   m.def("patches", patches<uint8_t>);
   m.def("patches", patches<float>);
@@ -122,11 +134,13 @@ PYBIND11_MODULE(_C, m) {
 
   py::class_<Table>(m, "Table")
       .def(py::init([](Array<int64_t> keys, Array<int32_t> counts) {
-             require(keys.size() == counts.size() && keys.size() < INT32_MAX, "one count for each key");
+             require(keys.size() == counts.size() && keys.size() < INT32_MAX,
+                     "one count for each key");
              py::gil_scoped_release release;
              return std::make_unique<Table>(keys.data(), counts.data(), keys.size());
            }),
-           py::arg().noconvert(), py::arg().noconvert(), py::keep_alive<1, 2>(), py::keep_alive<1, 3>())
+           py::arg().noconvert(), py::arg().noconvert(), py::keep_alive<1, 2>(),
+           py::keep_alive<1, 3>())
       .def("frequency", [](const Table& table, Array<int64_t> keys, int threads) {
         return filled<int32_t>({keys.size()}, [&](int32_t* out) {
           active->frequency(table, keys.data(), keys.size(), out, threads);
@@ -134,12 +148,16 @@ PYBIND11_MODULE(_C, m) {
       });
 
   m.def("score", [](Array<int64_t> generated, Array<int64_t> references, const Table& table,
-                    int64_t documents, int64_t id_limit, int n, int threshold, int form, int threads) {
+                    int64_t documents, int64_t id_limit, int n, int threshold, int form,
+                    int threads) {
     const Grids ours = grids(generated, 3, n), theirs = grids(references, 4, n);
-    require(references.shape(0) == ours.count && references.shape(1) > 0, "each grid needs references");
-    require(threshold >= 1 && threshold <= n * n && id_limit > 0 && id_limit <= int64_t{1} << 31, "bad settings");
+    require(references.shape(0) == ours.count && references.shape(1) > 0,
+            "each grid needs references");
+    require(threshold >= 1 && threshold <= n * n && id_limit > 0 && id_limit <= int64_t{1} << 31,
+            "bad settings");
     return filled<float>({ours.count}, [&](float* scores) {
-      active->score(ours, theirs, table, {documents, id_limit, n, threshold, form}, scores, threads);
+      active->score(ours, theirs, table, {documents, id_limit, n, threshold, form}, scores,
+                    threads);
     });
   });
 }

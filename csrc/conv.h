@@ -4,7 +4,9 @@
 #include "tile.h"
 
 struct FloatProduct {
-  static CIGE_INLINE Floats step(Floats sum, Words a, Words b) { return sum + (Floats)a * (Floats)b; }
+  static CIGE_INLINE Floats step(Floats sum, Words a, Words b) {
+    return sum + (Floats)a * (Floats)b;
+  }
 };
 
 #ifdef CIGE_BF16
@@ -59,7 +61,8 @@ class PackedFilters final : public Filters {
     const int64_t band = ceil_div(2 * kRows * 8, width), bands = ceil_div(height, band);
     parallel_for(in.count * bands, 1, threads, [&](int64_t task, int64_t) {
       const int64_t image = task / bands, top = task % bands * band;
-      const Maps one{in.values + image * in.height * in.width * inputs, 1, in.height, in.width, inputs};
+      const Maps one{in.values + image * in.height * in.width * inputs, 1, in.height, in.width,
+                     inputs};
       float* to = out + (image * height + top) * width * outputs;
       const int64_t count = std::min(band, height - top);
       packed_ ? rows<Bf16Product>(one, top, count, stride, relu, to)
@@ -71,7 +74,8 @@ class PackedFilters final : public Filters {
   // `count` output rows of one image, from row `top` on.
   template <class Product>
   void rows(const Maps& in, int64_t top, int64_t count, int stride, bool relu, float* out) const {
-    const int64_t padding = (kernel - stride) / 2, width = in.width / stride, pixels = count * width;
+    const int64_t padding = (kernel - stride) / 2, width = in.width / stride,
+                  pixels = count * width;
     const int64_t first = std::max<int64_t>(0, top * stride - padding);
     const int64_t last = std::min(in.height, (top + count) * stride + padding) - 1;
     const float* given = in.values + first * in.width * inputs;
@@ -90,7 +94,8 @@ class PackedFilters final : public Filters {
         const int64_t p = std::min(pixel + r, pixels - 1);
         const int64_t y = (top + p / width) * stride - padding, x = p % width * stride - padding;
         for (int64_t dy = 0; dy < kernel; ++dy) {
-          const uint32_t* line = values + (std::clamp(y + dy, first, last) - first) * in.width * words_;
+          const uint32_t* line =
+              values + (std::clamp(y + dy, first, last) - first) * in.width * words_;
           for (int64_t dx = 0; dx < kernel; ++dx)
             sources[(dy * kernel + dx) * kRows + r] =
                 line + std::clamp<int64_t>(x + dx, 0, in.width - 1) * words_;
@@ -114,9 +119,10 @@ class PackedFilters final : public Filters {
     } while (++tap < taps);
     // greatest() gives its second argument if either is NaN, so NaN passes through.
     const Floats floor = splat<Floats>(relu ? 0 : -std::numeric_limits<float>::infinity());
-    CIGE_UNROLL for (int r = 0; r < kRows; ++r)
-      CIGE_UNROLL for (int c = 0; c < kColumns; ++c)
-        if (r < count) store(out + r * pitch + c * kLanes, greatest(floor, sums.sums[r][c]));
+    CIGE_UNROLL
+    for (int r = 0; r < kRows; ++r) CIGE_UNROLL
+    for (int c = 0; c < kColumns; ++c)
+      if (r < count) store(out + r * pitch + c * kLanes, greatest(floor, sums.sums[r][c]));
   }
 
   Buffer<uint32_t> weights_;

@@ -11,7 +11,8 @@ static Buffer<uint32_t> zeros(size_t count) {
 #ifdef MADV_HUGEPAGE
   constexpr int64_t kPage = 2 << 20;
   const intptr_t start = reinterpret_cast<intptr_t>(values.data()), first = round_up(start, kPage);
-  if (const int64_t bytes = (start + 4 * static_cast<int64_t>(count) - first) / kPage * kPage; bytes > 0)
+  if (const int64_t bytes = (start + 4 * static_cast<int64_t>(count) - first) / kPage * kPage;
+      bytes > 0)
     madvise(reinterpret_cast<void*>(first), bytes, MADV_HUGEPAGE);
 #endif
   values.resize(count);

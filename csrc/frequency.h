@@ -12,7 +12,8 @@ CIGE_INLINE void find_counts(const Table& table, int64_t count, Key key, Found f
     int kept = 0;
     const int size = std::min<int64_t>(kBatch, count - begin);
     if (table.filter.size() > 1 << 17)
-      for (int i = 0; i < size; ++i) __builtin_prefetch(&table.filter[table.bucket(key(begin + i))]);
+      for (int i = 0; i < size; ++i)
+        __builtin_prefetch(&table.filter[table.bucket(key(begin + i))]);
     for (int i = 0; i < size; ++i) {
       const int64_t wanted = key(begin + i);
       likely[kept] = i;

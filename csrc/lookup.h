@@ -65,7 +65,9 @@ class ScreenedCodes final : public Codes {
   static std::vector<double> trial_latents(const CodesInput& in) {
     std::vector<double> trials(kTrials * in.dim);
     for (int64_t i = 0; i < kTrials; ++i) {
-      const auto code = [&](int64_t step) { return in.vectors + (i * in.size / kTrials + step) % in.size * in.dim; };
+      const auto code = [&](int64_t step) {
+        return in.vectors + (i * in.size / kTrials + step) % in.size * in.dim;
+      };
       for (int64_t d = 0; d < in.dim; ++d)
         trials[i * in.dim + d] = code(0)[d] + 0.6 * (code(1)[d] - code(2)[d]);
     }
@@ -79,7 +81,8 @@ class ScreenedCodes final : public Codes {
       exact_.centred(in, k, code.data());
       double* __restrict to = &projected[k * (in.axis_count + 1)];
       for (int64_t d = 0; d < in.dim; ++d) {
-        for (int64_t a = 0; a < in.axis_count; ++a) to[a] += code[d] * in.axes[d * in.axis_count + a];
+        for (int64_t a = 0; a < in.axis_count; ++a)
+          to[a] += code[d] * in.axes[d * in.axis_count + a];
         to[in.axis_count] += code[d] * code[d];
       }
     }
@@ -103,4 +106,6 @@ class ScreenedCodes final : public Codes {
   int64_t budget_, most_offers_;
 };
 
-std::unique_ptr<Codes> make_codes(const CodesInput& in) { return std::make_unique<ScreenedCodes>(in); }
+std::unique_ptr<Codes> make_codes(const CodesInput& in) {
+  return std::make_unique<ScreenedCodes>(in);
+}

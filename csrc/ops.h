@@ -25,7 +25,9 @@ struct CacheAligned {
   CacheAligned() = default;
   template <class U>
   CacheAligned(const CacheAligned<U>&) {}
-  T* allocate(size_t n) { return static_cast<T*>(operator new(n * sizeof(T), std::align_val_t{64})); }
+  T* allocate(size_t n) {
+    return static_cast<T*>(operator new(n * sizeof(T), std::align_val_t{64}));
+  }
   void deallocate(T* p, size_t) { operator delete(p, std::align_val_t{64}); }
   bool operator==(const CacheAligned&) const { return true; }
   bool operator!=(const CacheAligned&) const { return false; }
@@ -95,7 +97,9 @@ struct Table {
   Buffer<uint32_t> directory;  // where the keys of each bucket start
   Buffer<uint32_t> filter;     // a word a bucket, which rules out most absent keys
 
-  uint64_t bucket(int64_t key) const { return (static_cast<uint64_t>(key) ^ uint64_t{1} << 63) >> shift; }
+  uint64_t bucket(int64_t key) const {
+    return (static_cast<uint64_t>(key) ^ uint64_t{1} << 63) >> shift;
+  }
   static uint32_t filter_bits(int64_t key) { return 1u << (key & 31) | 1u << (key >> 5 & 31); }
 };
 
@@ -115,9 +119,15 @@ struct Variant {
                 float* scores, int threads);
 };
 
-namespace avx512 { extern const Variant variant; }
-namespace avx2 { extern const Variant variant; }
-namespace portable { extern const Variant variant; }
+namespace avx512 {
+extern const Variant variant;
+}
+namespace avx2 {
+extern const Variant variant;
+}
+namespace portable {
+extern const Variant variant;
+}
 
 // The variants that this processor runs, fastest first.
 std::vector<const Variant*> supported_variants();

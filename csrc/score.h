@@ -22,8 +22,8 @@ inline double cosine(const Pair& pair, int form) {
     for (int32_t i = begin; i < std::min(pair.size, begin + kRun); i += kLanes) {
       const Ints g = load<Ints>(&pair.hits[0][i]), r = load<Ints>(&pair.hits[1][i]);
       const Floats idf = load<Floats>(&pair.idf[i]);
-      const Floats weight = __builtin_convertvector(load<Ints>(&pair.repeats[i]), Floats) * idf * idf /
-                            __builtin_convertvector(greatest(g + r, splat<Ints>(1)), Floats);
+      const Floats weight = __builtin_convertvector(load<Ints>(&pair.repeats[i]), Floats) * idf *
+                            idf / __builtin_convertvector(greatest(g + r, splat<Ints>(1)), Floats);
       const Floats a = term_frequency(g, form), b = term_frequency(r, form);
       sums[0] += weight * (a * b);
       sums[1] += weight * (a * a);

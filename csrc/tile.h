@@ -15,9 +15,10 @@ struct Tile {
 
   // Starts every row from the same kPanel values.
   CIGE_INLINE explicit Tile(const void* start) {
-    CIGE_UNROLL for (int r = 0; r < kRows; ++r)
-      CIGE_UNROLL for (int c = 0; c < kColumns; ++c)
-        sums[r][c] = load<Sum>(static_cast<const char*>(start) + c * sizeof(Sum));
+    CIGE_UNROLL
+    for (int r = 0; r < kRows; ++r) CIGE_UNROLL
+    for (int c = 0; c < kColumns; ++c)
+      sums[r][c] = load<Sum>(static_cast<const char*>(start) + c * sizeof(Sum));
   }
 
   template <class Step>
@@ -25,11 +26,13 @@ struct Tile {
     int64_t word = 0;
     do {
       Words columns[kColumns];
-      CIGE_UNROLL for (int c = 0; c < kColumns; ++c) columns[c] = load<Words>(panel + c * kLanes);
-      CIGE_UNROLL for (int r = 0; r < kRows; ++r) {
+      CIGE_UNROLL
+      for (int c = 0; c < kColumns; ++c) columns[c] = load<Words>(panel + c * kLanes);
+      CIGE_UNROLL
+      for (int r = 0; r < kRows; ++r) {
         const Words row = splat<Words>(load<uint32_t>(rows[r] + word));
-        CIGE_UNROLL for (int c = 0; c < kColumns; ++c)
-          sums[r][c] = Step::step(sums[r][c], row, columns[c]);
+        CIGE_UNROLL
+        for (int c = 0; c < kColumns; ++c) sums[r][c] = Step::step(sums[r][c], row, columns[c]);
       }
       panel += kPanel;
     } while (++word < depth);

@@ -308,7 +308,7 @@ def score(
         _pack, batch * sample_chunks,
         aligned(generated), aligned(reference), records, *table, record_rows,
         documents, id_limit - 1, batch, height, width, other_height, other_width,
-        N=n, num_warps=1,
+        N=n, num_warps=1, maxnreg=168 if n > 2 else None,
     )  # fmt: skip
     parts = ceil_div((chunks + other_chunks) * CHUNK.value, tiles.blocks)
     sums = records.new_empty(3 * batch * references * parts, dtype=torch.float32)

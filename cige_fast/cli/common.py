@@ -98,7 +98,7 @@ def tokenized(
     return in_batches(functools.partial(tokenizer, **options), images, "image")
 
 
-def score_pairs(reward: Reward, pairs: Sequence[tuple[Item, list[Item]]]) -> list[float]:
+def score_pairs(reward: Reward, pairs: Sequence[tuple[Item, Sequence[Item]]]) -> list[float]:
     """Every pair's score on rank 0, and none on the other ranks."""
     batches = in_batches(
         lambda batch: reward(*zip(*batch, strict=True)), ranks.share(pairs), "pair"

@@ -3,7 +3,7 @@
 import argparse
 import csv
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from cige_fast import storage
 from cige_fast.cli import ranks
 from cige_fast.cli.common import Commands, add_reward_options, make_reward, score_pairs
-from cige_fast.sources import manifest, pair_images
+from cige_fast.sources import Item, manifest, pair_images
 from cige_fast.statistics import LEVEL, bootstrap
 
 RESAMPLES = 2000
@@ -71,7 +71,7 @@ def _write(path: Path, result: Mapping[str, Any]) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.reference is None and args.generated.suffix.lower() not in manifest.EXTENSIONS:
         raise ValueError("give GENERATED and REFERENCE, or one CSV or JSON Lines manifest")
-    pairs = (
+    pairs: Mapping[str, tuple[Item, Sequence[Item]]] = (
         manifest.pairs(args.generated)
         if args.reference is None
         else pair_images(args.generated, args.reference)

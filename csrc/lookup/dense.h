@@ -16,8 +16,11 @@ struct Probe {
 class ByteScreen {
  public:
   ByteScreen(const CodesInput& in, const ExactCodes& exact)
-      : depth(ceil_div(in.dim, 4)), dim_(in.dim), panels_(round_up(in.size, kPanel) * depth),
-        offsets_(round_up(in.size, kPanel)), lengths_(offsets_.size(), INFINITY) {
+      : depth(ceil_div(in.dim, 4)),
+        dim_(in.dim),
+        panels_(round_up(in.size, kPanel) * depth),
+        offsets_(round_up(in.size, kPanel)),
+        lengths_(offsets_.size(), INFINITY) {
     std::vector<double> code(dim_);
     std::vector<int8_t> bytes(4 * depth);
     for (int64_t k = 0; k < in.size; ++k) {
@@ -42,7 +45,8 @@ class ByteScreen {
     const Query& query = *probe.query;
     const double step = largest(query.centred) / kByteLevels;
     probe.words[depth - 1] = 0;
-    const double moved = round(query.centred, step, kByteLevels + 1, reinterpret_cast<int8_t*>(probe.words));
+    const double moved =
+        round(query.centred, step, kByteLevels + 1, reinterpret_cast<int8_t*>(probe.words));
     probe.factor = -2 * step * step_;
     probe.margin = 2 * (moved * (1 + rounding_) + query.length * rounding_) +
                    1e-6 * (1 + query.length) + 1e-12 * query.length * query.length;
@@ -53,17 +57,21 @@ class ByteScreen {
     return (query.reach - query.length) * (query.reach + query.length) + probe.margin;
   }
 
-  CIGE_INLINE Tile<Floats> measure(const uint32_t* const* rows, const float* factors, int64_t first) const {
+  CIGE_INLINE Tile<Floats> measure(const uint32_t* const* rows, const float* factors,
+                                   int64_t first) const {
     Tile<Ints> products(&offsets_[first]);
     products.add<ByteScreen>(rows, &panels_[first * depth], depth);
     Tile<Floats> measures(&lengths_[first]);
-    CIGE_UNROLL for (int r = 0; r < kRows; ++r)
-      CIGE_UNROLL for (int c = 0; c < kColumns; ++c)
-        measures.sums[r][c] += factors[r] * __builtin_convertvector(products.sums[r][c], Floats);
+    CIGE_UNROLL
+    for (int r = 0; r < kRows; ++r) CIGE_UNROLL
+    for (int c = 0; c < kColumns; ++c)
+      measures.sums[r][c] += factors[r] * __builtin_convertvector(products.sums[r][c], Floats);
     return measures;
   }
 
-  static CIGE_INLINE Ints step(Ints sum, Words a, Words b) { return add_bytes(sum, (Ints)a, (Ints)b); }
+  static CIGE_INLINE Ints step(Ints sum, Words a, Words b) {
+    return add_bytes(sum, (Ints)a, (Ints)b);
+  }
 
   int64_t cost() const { return lengths_.size() / kLanes * (depth * kByteCost + 4); }
 
@@ -100,7 +108,9 @@ class ByteScreen {
 class FloatScreen {
  public:
   FloatScreen(const CodesInput& in, const ExactCodes& exact)
-      : depth(in.dim), panels_(round_up(in.size, kPanel) * depth), starts_(round_up(in.size, kPanel), INFINITY) {
+      : depth(in.dim),
+        panels_(round_up(in.size, kPanel) * depth),
+        starts_(round_up(in.size, kPanel), INFINITY) {
     std::vector<double> code(depth);
     for (int64_t k = 0; k < in.size; ++k) {
       exact.centred(in, k, code.data());
@@ -142,7 +152,8 @@ constexpr int kChunk = 1024;  // codes whose measures, for kRows latents, stay i
 
 template <class Screen>
 __attribute__((noinline)) void measure_chunk(const Screen& screen, const Probe* probes, int count,
-                                             int64_t first, int size, float* measures, Floats* lowest) {
+                                             int64_t first, int size, float* measures,
+                                             Floats* lowest) {
   const uint32_t* rows[kRows];
   float factors[kRows];
   for (int r = 0; r < kRows; ++r) {
@@ -152,9 +163,11 @@ __attribute__((noinline)) void measure_chunk(const Screen& screen, const Probe* 
   }
   for (int column = 0; column < size; column += kPanel) {
     const Tile<Floats> tile = screen.measure(rows, factors, first + column);
-    CIGE_UNROLL for (int r = 0; r < kRows; ++r) {
+    CIGE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
       Floats low = lowest[r];
-      CIGE_UNROLL for (int c = 0; c < kColumns; ++c) {
+      CIGE_UNROLL
+      for (int c = 0; c < kColumns; ++c) {
         store(measures + r * kChunk + column + c * kLanes, tile.sums[r][c]);
         low = least(low, tile.sums[r][c]);
       }
@@ -178,7 +191,8 @@ bool offer_chunk(const Screen& screen, const ExactCodes& exact, const Probe& pro
       count += at_most(load<Floats>(measures + i), splat<Floats>(limit)) != 0;
     }
     for (int v = 0; v < count; ++v) {
-      for (uint32_t bits; (bits = at_most(load<Floats>(measures + places[v]), splat<Floats>(limit)));) {
+      for (uint32_t bits;
+           (bits = at_most(load<Floats>(measures + places[v]), splat<Floats>(limit)));) {
         const int i = places[v] + __builtin_ctz(bits);
         exact.offer(query, first + i);
         measures[i] = INFINITY;
@@ -194,7 +208,8 @@ bool offer_chunk(const Screen& screen, const ExactCodes& exact, const Probe& pro
 
 // Finishes the queries that need at most `most` offers in all, and leaves the others in the list.
 template <class Screen>
-void sweep(const Screen& screen, const ExactCodes& exact, std::vector<Query*>& queries, int64_t most) {
+void sweep(const Screen& screen, const ExactCodes& exact, std::vector<Query*>& queries,
+           int64_t most) {
   static thread_local Buffer<uint32_t> words;
   alignas(64) float measures[kRows * kChunk];
   room(words, queries.size() * screen.depth);
@@ -214,7 +229,8 @@ void sweep(const Screen& screen, const ExactCodes& exact, std::vector<Query*>& q
       measure_chunk(screen, &probes[row], count, first, size, measures, lowest);
       for (int r = 0; r < count; ++r) {
         const Probe probe = probes[row + r];
-        if (offer_chunk(screen, exact, probe, first, size, measures + r * kChunk, lane_min(lowest[r]), most)) {
+        if (offer_chunk(screen, exact, probe, first, size, measures + r * kChunk,
+                        lane_min(lowest[r]), most)) {
           probes[kept++] = probe;
         } else {
           queries.push_back(probe.query);

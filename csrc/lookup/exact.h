@@ -18,8 +18,12 @@ struct Query {
 class ExactCodes {
  public:
   explicit ExactCodes(const CodesInput& in)
-      : size(in.size), dim(in.dim), padded(round_up(in.dim, kDoubles)), cosine_(in.cosine),
-        ids_(in.ids, in.ids + in.size), centre_(in.centre, in.centre + in.dim) {
+      : size(in.size),
+        dim(in.dim),
+        padded(round_up(in.dim, kDoubles)),
+        cosine_(in.cosine),
+        ids_(in.ids, in.ids + in.size),
+        centre_(in.centre, in.centre + in.dim) {
     centre_.resize(padded);
     double radius = 0;
     bool narrow = true;
@@ -69,9 +73,11 @@ class ExactCodes {
   }
 
   CIGE_INLINE void offer(Query& query, int64_t code) const {
-    const double distance = floats_.empty() ? squared_distance(query.latent, &doubles_[code * padded])
-                                            : squared_distance(query.latent, &floats_[code * padded]);
-    const bool better = (distance < query.best) | ((distance == query.best) & (ids_[code] < query.id));
+    const double distance = floats_.empty()
+                                ? squared_distance(query.latent, &doubles_[code * padded])
+                                : squared_distance(query.latent, &floats_[code * padded]);
+    const bool better =
+        (distance < query.best) | ((distance == query.best) & (ids_[code] < query.id));
     query.id = better ? ids_[code] : query.id;
     query.best = std::min(query.best, distance);
     double squared = query.best * scale_ * scale_;
@@ -101,7 +107,8 @@ class ExactCodes {
     Doubles sum{};
     for (int64_t d = 0; d < padded; d += kDoubles) {
       Doubles difference = load<Doubles>(latent + d);
-      CIGE_UNROLL for (int lane = 0; lane < kDoubles; ++lane) difference[lane] -= code[d + lane];
+      CIGE_UNROLL
+      for (int lane = 0; lane < kDoubles; ++lane) difference[lane] -= code[d + lane];
       sum += difference * difference;
     }
     return lane_sum(sum);

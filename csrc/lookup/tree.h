@@ -20,7 +20,8 @@ class Tree {
         branches_(ceil_div(in.size, kFan * kFan)),
         axes_(round_up(in.dim, 2) * round_up(2 * pairs, kDoubles)) {
     for (int64_t d = 0; d < dim_; ++d)
-      std::copy_n(in.axes + d * in.axis_count, components_, &axes_[d * round_up(2 * pairs, kDoubles)]);
+      std::copy_n(in.axes + d * in.axis_count, components_,
+                  &axes_[d * round_up(2 * pairs, kDoubles)]);
     points_.resize(branches_ * kFan * kFan * 2 * pairs);
     leaf_boxes_ = empty_boxes(branches_ * kFan);
     branch_boxes_ = empty_boxes(round_up(branches_, kFan));
@@ -42,12 +43,18 @@ class Tree {
   // Returns the total cost, with `budget` for each of those.
   int64_t search(const ExactCodes& exact, std::vector<Query*>& queries, int64_t budget) const {
     switch (pairs_) {
-      case 2: return Search<2>(*this, exact, budget).run(queries);
-      case 4: return Search<4>(*this, exact, budget).run(queries);
-      case 6: return Search<6>(*this, exact, budget).run(queries);
-      case 8: return Search<8>(*this, exact, budget).run(queries);
-      case 12: return Search<12>(*this, exact, budget).run(queries);
-      default: return Search<16>(*this, exact, budget).run(queries);
+      case 2:
+        return Search<2>(*this, exact, budget).run(queries);
+      case 4:
+        return Search<4>(*this, exact, budget).run(queries);
+      case 6:
+        return Search<6>(*this, exact, budget).run(queries);
+      case 8:
+        return Search<8>(*this, exact, budget).run(queries);
+      case 12:
+        return Search<12>(*this, exact, budget).run(queries);
+      default:
+        return Search<16>(*this, exact, budget).run(queries);
     }
   }
 
@@ -74,9 +81,12 @@ class Tree {
   }
 
   // Pulling a far latent in towards the centre only brings it nearer to every code.
-  CIGE_INLINE void quantise(const double* components, double squared, int count, int16_t* to) const {
+  CIGE_INLINE void quantise(const double* components, double squared, int count,
+                            int16_t* to) const {
     const double scale = std::min(kUnit, kFar / std::sqrt(squared));
-    const auto rounded = [scale](double value) { return static_cast<int32_t>(value * scale + 32768.5) - 32768; };
+    const auto rounded = [scale](double value) {
+      return static_cast<int32_t>(value * scale + 32768.5) - 32768;
+    };
     for (int c = 0; c < count; ++c) {
       squared -= components[c] * components[c];
       to[c] = rounded(components[c]);
@@ -107,7 +117,8 @@ class Tree {
       for (size_t begin = 0; begin < queries.size(); begin += kGroup) {
         Walk walks[kGroup];
         const int count = std::min<size_t>(kGroup, queries.size() - begin);
-        for (int i = 0; i < count; ++i) embed(walks[i], queries[begin + i], to_branches_ + i * slots_);
+        for (int i = 0; i < count; ++i)
+          embed(walks[i], queries[begin + i], to_branches_ + i * slots_);
         for (int i = 0; i < count; ++i) find_home(walks[i]);
         for (int i = 0; i < count; ++i) guess(walks[i]);
         for (int i = 0; i < count; ++i) offer(walks[i], walks[i].guess);
@@ -133,7 +144,8 @@ class Tree {
     };
     struct Point {
       CIGE_INLINE explicit Point(const Walk& walk) {
-        CIGE_UNROLL for (int p = 0; p < kPairs; ++p) pairs[p] = (Shorts)splat<Ints>(walk.point[p]);
+        CIGE_UNROLL
+        for (int p = 0; p < kPairs; ++p) pairs[p] = (Shorts)splat<Ints>(walk.point[p]);
       }
       Shorts pairs[kPairs];
     };
@@ -142,12 +154,13 @@ class Tree {
       constexpr int kVectors = ceil_div(2 * kPairs, kDoubles);
       Doubles sums[2][kVectors] = {};  // two chains hide the latency
       const double* axes = tree_.axes_.data();
-      for (int64_t d = 0; d < tree_.dim_; d += 2)
-        CIGE_UNROLL for (int odd = 0; odd < 2; ++odd)
-          CIGE_UNROLL for (int v = 0; v < kVectors; ++v, axes += kDoubles)
-            sums[odd][v] += query->centred[d + odd] * load<Doubles>(axes);
+      for (int64_t d = 0; d < tree_.dim_; d += 2) CIGE_UNROLL
+      for (int odd = 0; odd < 2; ++odd) CIGE_UNROLL
+      for (int v = 0; v < kVectors; ++v, axes += kDoubles)
+        sums[odd][v] += query->centred[d + odd] * load<Doubles>(axes);
       double components[kVectors * kDoubles];
-      CIGE_UNROLL for (int v = 0; v < kVectors; ++v) store(components + v * kDoubles, sums[0][v] + sums[1][v]);
+      CIGE_UNROLL
+      for (int v = 0; v < kVectors; ++v) store(components + v * kDoubles, sums[0][v] + sums[1][v]);
       int16_t point[2 * kPairs];
       tree_.quantise(components, query->length * query->length, 2 * kPairs, point);
       std::memcpy(walk.point, point, sizeof point);
@@ -158,7 +171,8 @@ class Tree {
 
     CIGE_INLINE void find_home(Walk& walk) const {
       const Point point(walk);
-      for (int64_t i = 0; i < slots_; i += kLanes) store(walk.to_branch + i, to_boxes(point, tree_.branch_boxes_, i));
+      for (int64_t i = 0; i < slots_; i += kLanes)
+        store(walk.to_branch + i, to_boxes(point, tree_.branch_boxes_, i));
       walk.home = nearest(walk.to_branch, tree_.branches_);
     }
 
@@ -177,33 +191,36 @@ class Tree {
       const auto afford = [&](int64_t cost) { return (walk.spent += cost) < budget_; };
       const Point point(walk);
       const Ints limit = splat<Ints>(walk.limit);
-      int32_t *__restrict branches = branches_, *__restrict leaves = leaves_, *__restrict firsts = firsts_;
-      int32_t *__restrict codes = codes_, *__restrict bounds = bounds_;
+      int32_t* __restrict branches = branches_, * __restrict leaves = leaves_, * __restrict firsts = firsts_;
+      int32_t* __restrict codes = codes_, * __restrict bounds = bounds_;
       int64_t branch_count = 0, leaf_count = 0, count = 0;
       for (int i = 0; i < slots_; i += kLanes)
-        branch_count += list(branches + branch_count, at_most(load<Ints>(walk.to_branch + i), limit), i);
+        branch_count +=
+            list(branches + branch_count, at_most(load<Ints>(walk.to_branch + i), limit), i);
       if (!afford(branch_count * kStepCost)) return false;
-      for (int64_t i = 0; i < branch_count; ++i)
-        CIGE_UNROLL for (int part = 0; part < kParts; ++part) {
-          const int32_t first = branches[i] * kFan + part * kLanes;
-          leaf_count += list(leaves + leaf_count, at_most(to_boxes(point, tree_.leaf_boxes_, first), limit), first);
-        }
+      for (int64_t i = 0; i < branch_count; ++i) CIGE_UNROLL
+      for (int part = 0; part < kParts; ++part) {
+        const int32_t first = branches[i] * kFan + part * kLanes;
+        leaf_count += list(leaves + leaf_count,
+                           at_most(to_boxes(point, tree_.leaf_boxes_, first), limit), first);
+      }
       if (!afford(leaf_count * kStepCost)) return false;
       // Few vectors of codes hold one within reach, so those are picked out first.
       int64_t vectors = 0;
-      for (int64_t i = 0; i < leaf_count; ++i)
-        CIGE_UNROLL for (int part = 0; part < kParts; ++part) {
-          const int32_t first = leaves[i] * kFan + part * kLanes;
-          const Ints distances = to_codes(point, first);
-          store(bounds + vectors * kLanes, distances);
-          firsts[vectors] = first;
-          vectors += at_most(distances, limit) != 0;
-        }
+      for (int64_t i = 0; i < leaf_count; ++i) CIGE_UNROLL
+      for (int part = 0; part < kParts; ++part) {
+        const int32_t first = leaves[i] * kFan + part * kLanes;
+        const Ints distances = to_codes(point, first);
+        store(bounds + vectors * kLanes, distances);
+        firsts[vectors] = first;
+        vectors += at_most(distances, limit) != 0;
+      }
       for (int64_t i = 0; i < vectors; ++i) {
         const Ints distances = load<Ints>(bounds + i * kLanes);
         const int32_t first = firsts[i];
         const uint32_t guessed = walk.guess / kLanes == first / kLanes;
-        const uint32_t real = at_most(lane_numbers(), splat<Ints>(static_cast<int32_t>(tree_.size_ - 1 - first)));
+        const uint32_t real =
+            at_most(lane_numbers(), splat<Ints>(static_cast<int32_t>(tree_.size_ - 1 - first)));
         const uint32_t bits = at_most(distances, limit) & real & ~(guessed << walk.guess % kLanes);
         append(bounds + count, bits, distances);
         count += list(codes + count, bits, first);
@@ -228,7 +245,8 @@ class Tree {
     CIGE_INLINE void offer(Walk& walk, int32_t code) const {
       exact_.offer(*walk.query, std::min<int64_t>(code, tree_.size_ - 1));
       // Rounding both points moves each coordinate's difference by at most 1.
-      const double reach = std::min(walk.query->reach * kUnit + std::sqrt(2.0 * kPairs) + 0.1, 40000.0);
+      const double reach =
+          std::min(walk.query->reach * kUnit + std::sqrt(2.0 * kPairs) + 0.1, 40000.0);
       walk.limit = walk.query->reach < 0 ? -1 : static_cast<int32_t>(reach * reach);
     }
 
@@ -236,16 +254,20 @@ class Tree {
     CIGE_INLINE Ints to_codes(const Point& point, uint64_t first) const {
       const int16_t* from = &tree_.points_[(first / kFan * kPairs * kFan + first % kFan) * 2];
       Ints sum{};
-      CIGE_UNROLL for (int p = 0; p < kPairs; ++p)
+      CIGE_UNROLL
+      for (int p = 0; p < kPairs; ++p)
         sum = add_squares(sum, point.pairs[p] - load<Shorts>(from + p * 2 * kFan));
       return sum;
     }
 
-    static CIGE_INLINE Ints to_boxes(const Point& point, const Buffer<int16_t>& boxes, uint64_t first) {
+    static CIGE_INLINE Ints to_boxes(const Point& point, const Buffer<int16_t>& boxes,
+                                     uint64_t first) {
       const int16_t* low = &boxes[(first / kFan * kPairs * 2 * kFan + first % kFan) * 2];
       Ints sum{};
-      CIGE_UNROLL for (int p = 0; p < kPairs; ++p, low += 4 * kFan) {
-        const Shorts inside = least(greatest(point.pairs[p], load<Shorts>(low)), load<Shorts>(low + 2 * kFan));
+      CIGE_UNROLL
+      for (int p = 0; p < kPairs; ++p, low += 4 * kFan) {
+        const Shorts inside =
+            least(greatest(point.pairs[p], load<Shorts>(low)), load<Shorts>(low + 2 * kFan));
         sum = add_squares(sum, point.pairs[p] - inside);
       }
       return sum;
@@ -262,7 +284,8 @@ class Tree {
       Ints best = splat<Ints>(kNever), places{};
       for (int i = 0; i < round_up(count, kFan); i += kLanes) {
         const Ints here = lane_numbers() + i;
-        const Ints v = here < static_cast<int32_t>(count) ? load<Ints>(values + i) : splat<Ints>(kNever);
+        const Ints v =
+            here < static_cast<int32_t>(count) ? load<Ints>(values + i) : splat<Ints>(kNever);
         store(values + i, v);
         places = v < best ? here : places;
         best = least(v, best);

@@ -14,9 +14,12 @@ class BitmapCounter {
     room(map_at_, pair.size + 2 * kLanes);
     room(chosen_, pair.size + kLanes);
     switch (pair.n) {
-      case 2: return with_digits<2, 2>(pair);
-      case 3: return with_digits<3, 4>(pair);
-      default: return with_digits<4, 4>(pair);
+      case 2:
+        return with_digits<2, 2>(pair);
+      case 3:
+        return with_digits<3, 4>(pair);
+      default:
+        return with_digits<4, 4>(pair);
     }
   }
 
@@ -40,7 +43,8 @@ class BitmapCounter {
       const auto [start, height, width] = pair.sides[s];
       for (int32_t y = 0; y + kN <= height; y += kSide - kN + 1) {
         for (int32_t x = 0; x + kN <= width; x += kSide - kN + 1) {
-          const Window window{s, start + y * width + x, std::min(kSide, height - y), std::min(kSide, width - x), width};
+          const Window window{s, start + y * width + x, std::min(kSide, height - y),
+                              std::min(kSide, width - x), width};
           draw(pair, window);
           match<kN, kDigits>(pair, window);
         }
@@ -56,7 +60,8 @@ class BitmapCounter {
     uint32_t* __restrict maps = maps_.data();
     const auto each_token = [&](auto visit) {
       for (int32_t y = 0; y < window.height; ++y)
-        for (int32_t x = 0, row = window.corner + y * window.pitch; x < window.width; ++x) visit(row + x, y, x);
+        for (int32_t x = 0, row = window.corner + y * window.pitch; x < window.width; ++x)
+          visit(row + x, y, x);
     };
     // The first bitmap stays empty, for the ids that the window lacks.
     int32_t end = kSide;
@@ -66,7 +71,8 @@ class BitmapCounter {
       end += kSide & fresh;
     });
     std::fill(maps + kSide, maps + end, 0);
-    for (int32_t place = 0, size = pair.size; place < size; ++place) map_at[place] = map_of_id[ids[place]];
+    for (int32_t place = 0, size = pair.size; place < size; ++place)
+      map_at[place] = map_of_id[ids[place]];
     each_token([&](int32_t place, int32_t y, int32_t x) {
       maps[map_at[place] + y] |= 1u << x;
       map_of_id[ids[place]] = 0;
@@ -83,14 +89,20 @@ class BitmapCounter {
     // The blocks of the window that match the block at `place`.
     CIGE_INLINE Bitmap operator()(int32_t place, int32_t pitch) const {
       Bitmap found;
-      CIGE_UNROLL for (int part = 0; part < kParts; ++part) {
-        // A counter for each bit, held as binary digits; it starts `threshold` short of overflowing.
+      CIGE_UNROLL
+      for (int part = 0; part < kParts; ++part) {
+        // A counter for each bit, held as binary digits; it starts `threshold` short of
+        // overflowing.
         Words digits[kDigits + 1], overflow{};
-        CIGE_UNROLL for (int d = 0; d < kDigits; ++d) digits[d] = start[d];
-        CIGE_UNROLL for (int offset = 0; offset < kN * kN; ++offset) {
+        CIGE_UNROLL
+        for (int d = 0; d < kDigits; ++d) digits[d] = start[d];
+        CIGE_UNROLL
+        for (int offset = 0; offset < kN * kN; ++offset) {
           const int dy = offset / kN, dx = offset % kN;
-          Words carry = load<Words>(maps + map_at[place + dy * pitch + dx] + dy + part * kLanes) >> dx;
-          CIGE_UNROLL for (int d = 0; d < kDigits; ++d) {
+          Words carry =
+              load<Words>(maps + map_at[place + dy * pitch + dx] + dy + part * kLanes) >> dx;
+          CIGE_UNROLL
+          for (int d = 0; d < kDigits; ++d) {
             const Words next = digits[d] & carry;
             digits[d] ^= carry;
             carry = next;
@@ -120,13 +132,16 @@ class BitmapCounter {
       chosen[count] = chosen[count + 1] = side.start;
       for (int32_t i = 0; i < count; i += 3) {  // three 10-bit totals share one sum over the lanes
         Words totals{};
-        CIGE_UNROLL for (int j = 2; j >= 0; --j) {
+        CIGE_UNROLL
+        for (int j = 2; j >= 0; --j) {
           const Bitmap found = matches(chosen[i + j], pitch);
           totals <<= 10;
-          CIGE_UNROLL for (int part = 0; part < kParts; ++part) totals += popcount(found.parts[part]);
+          CIGE_UNROLL
+          for (int part = 0; part < kParts; ++part) totals += popcount(found.parts[part]);
         }
         const uint32_t sums = lane_sum(totals);
-        CIGE_UNROLL for (int j = 0; j < 3; ++j)
+        CIGE_UNROLL
+        for (int j = 0; j < 3; ++j)
           if (i + j < count) hits[chosen[i + j]] += sums >> 10 * j & 1023;
       }
     }
@@ -136,10 +151,12 @@ class BitmapCounter {
     for (int32_t i = 0; i < pair.common_count; ++i) {
       const Pair::Common block = pair.common[i];
       const Bitmap found = matches(block.place, pair.sides[pair.side_of(block.place)].width);
-      CIGE_UNROLL for (int part = 0; part < kParts; ++part) reached.parts[part] |= found.parts[part];
+      CIGE_UNROLL
+      for (int part = 0; part < kParts; ++part) reached.parts[part] |= found.parts[part];
       if (i + 1 < pair.common_count && pair.common[i + 1].count == block.count) continue;
       uint32_t fresh[kSide], rows = 0;
-      CIGE_UNROLL for (int part = 0; part < kParts; ++part) {
+      CIGE_UNROLL
+      for (int part = 0; part < kParts; ++part) {
         const Words bits = reached.parts[part] & ~settled.parts[part];
         store(fresh + part * kLanes, bits);
         rows |= at_most((Ints)(bits != 0), splat<Ints>(-1)) << part * kLanes;
@@ -160,8 +177,10 @@ class BitmapCounter {
     int32_t *chosen = chosen_.data(), count = 0;
     for (int32_t place = side.start; place < end; place += kLanes) {
       Ints present{};
-      CIGE_UNROLL for (int offset = 0; offset < kN * kN; ++offset)
-        present += least(load<Ints>(map_at + place + offset / kN * side.width + offset % kN), splat<Ints>(1));
+      CIGE_UNROLL
+      for (int offset = 0; offset < kN * kN; ++offset)
+        present += least(load<Ints>(map_at + place + offset / kN * side.width + offset % kN),
+                         splat<Ints>(1));
       const Ints places = lane_numbers() + place;
       const uint32_t bits = at_most(splat<Ints>(pair.threshold), present) &
                             at_most(splat<Ints>(1), load<Ints>(repeats + place)) &

@@ -25,7 +25,8 @@ class GroupCounter {
         end = std::min(limit, begin + kPiece);
         while (end < limit && sorted_[end].group < end) ++end;
         gather(pair, &sorted_[begin], end - begin, position);
-        begin < small ? compare_within_groups(pair.threshold) : subsets_.count(piece_, pair.threshold, pair.id_count);
+        begin < small ? compare_within_groups(pair.threshold)
+                      : subsets_.count(piece_, pair.threshold, pair.id_count);
         for (int32_t i = 0; i < end - begin; ++i) {
           const int32_t place = sorted_[begin + i].place;
           for (int s = 0; s < 2; ++s) pair.hits[s][place] += piece_.hits[s][i];
@@ -46,7 +47,9 @@ class GroupCounter {
         : second(pair.sides[1].start),
           step(position / pair.n * pair.sides[1].width + position % pair.n),
           more(position / pair.n * (pair.sides[0].width - pair.sides[1].width)) {}
-    int32_t operator()(int32_t place) const { return place + step + (more & (place - second) >> 31); }
+    int32_t operator()(int32_t place) const {
+      return place + step + (more & (place - second) >> 31);
+    }
     int32_t second, step, more;
   };
 
@@ -56,7 +59,8 @@ class GroupCounter {
     const int32_t count = pair.leader_count, largest_small = pair.n == 2 ? kSmallGroup : 0;
     const int32_t *ids = pair.ids.data(), *leaders = pair.leaders.data();
     const Offset offset(pair, position);
-    Entry *__restrict next = room(next_, pair.id_count), *__restrict sorted = room(sorted_, count + 1);
+    Entry* __restrict next = room(next_, pair.id_count), * __restrict sorted =
+                                                             room(sorted_, count + 1);
     std::fill_n(next, pair.id_count, Entry{0, 0});
     for (int32_t i = 0; i < count; ++i) ++next[ids[offset(leaders[i])]].place;
     int32_t small = 0, large = 0;
@@ -90,11 +94,13 @@ class GroupCounter {
       int32_t* __restrict column = room(piece.ids[p], padded);
       for (int32_t i = 0; i < count; ++i) column[i] = ids[offset(entries[i].place)];
     }
-    for (auto* column : {&piece.group, &piece.shares[0], &piece.shares[1], &piece.hits[0], &piece.hits[1]})
+    for (auto* column :
+         {&piece.group, &piece.shares[0], &piece.shares[1], &piece.hits[0], &piece.hits[1]})
       room(*column, padded);
     for (auto* column : {&piece.idf, &piece.lowest}) room(*column, padded);
     for (int32_t i = 0; i < count; ++i) {
-      const int32_t place = entries[i].place, repeats = pair.repeats[place], generated = (place - second) >> 31;
+      const int32_t place = entries[i].place, repeats = pair.repeats[place],
+                    generated = (place - second) >> 31;
       piece.group[i] = entries[i].group - entries[0].group;
       piece.shares[0][i] = repeats & generated;
       piece.shares[1][i] = repeats & ~generated;
@@ -115,18 +121,24 @@ class GroupCounter {
       const Ints group = load<Ints>(groups + i);
       Ints ids[kLater + 1], hits[2] = {};
       Ints lowest = (Ints)splat<Floats>(INFINITY);  // an idf's bits order as an integer
-      CIGE_UNROLL for (int p = 0; p < kLater; ++p) ids[p] = load<Ints>(&piece.ids[p][i]);
+      CIGE_UNROLL
+      for (int p = 0; p < kLater; ++p) ids[p] = load<Ints>(&piece.ids[p][i]);
       const int32_t last = std::min(piece.count, i + kLanes) - 1;
       for (end = std::max(end, last); groups[end] <= last;) ++end;
       for (int32_t j = groups[i]; j < end; ++j) {
         Ints agreed = group == groups[j] ? Ints{} : splat<Ints>(-4);
-        CIGE_UNROLL for (int p = 0; p < kLater; ++p) agreed = ids[p] == piece.ids[p][j] ? agreed + 1 : agreed;
+        CIGE_UNROLL
+        for (int p = 0; p < kLater; ++p) agreed = ids[p] == piece.ids[p][j] ? agreed + 1 : agreed;
         const Ints counted = agreed == threshold - 1;
-        CIGE_UNROLL for (int s = 0; s < 2; ++s) hits[s] = counted ? hits[s] + piece.shares[s][j] : hits[s];
-        lowest = least(lowest, counted ? splat<Ints>(load<int32_t>(&piece.idf[j])) : splat<Ints>(INT32_MAX));
+        CIGE_UNROLL
+        for (int s = 0; s < 2; ++s) hits[s] = counted ? hits[s] + piece.shares[s][j] : hits[s];
+        lowest = least(
+            lowest, counted ? splat<Ints>(load<int32_t>(&piece.idf[j])) : splat<Ints>(INT32_MAX));
       }
-      CIGE_UNROLL for (int s = 0; s < 2; ++s)
-        store(&piece.hits[s][i], kLater == threshold - 1 ? hits[s] - load<Ints>(&piece.shares[s][i]) : hits[s]);
+      CIGE_UNROLL
+      for (int s = 0; s < 2; ++s)
+        store(&piece.hits[s][i],
+              kLater == threshold - 1 ? hits[s] - load<Ints>(&piece.shares[s][i]) : hits[s]);
       store(&piece.lowest[i], lowest);
     }
   }

@@ -78,7 +78,8 @@ struct Pair {
         Ints change{};
         for (int dy = 0; dy < n; ++dy) {
           const int32_t* line = tokens + row + dy * side.width + x;
-          for (int dx = 0; dx < n; ++dx) change |= load<Ints>(line + dx) ^ load<Ints>(line + dx - 1);
+          for (int dx = 0; dx < n; ++dx)
+            change |= load<Ints>(line + dx) ^ load<Ints>(line + dx - 1);
         }
         const uint32_t inside = at_most(lane_numbers(), splat<Ints>(across - x - 1));
         const uint32_t bits = inside & ~at_most(change & INT32_MAX, Ints{});
@@ -112,7 +113,8 @@ struct Pair {
     room(sorted_, leader_count);
     int32_t count = 0, all_bits = 0;
     find_counts(
-        table, leader_count, [keys = keys_.data(), list = leaders.data()](int64_t i) { return keys[list[i]]; },
+        table, leader_count,
+        [keys = keys_.data(), list = leaders.data()](int64_t i) { return keys[list[i]]; },
         [&](int64_t i, int32_t images) {
           found[count] = {leaders[i], images, 0};
           count += images > 1;
@@ -122,7 +124,8 @@ struct Pair {
       int32_t starts[65] = {};
       for (int32_t i = 0; i < count; ++i) ++starts[(~common[i].count >> shift & 63) + 1];
       for (int digit = 0; digit < 64; ++digit) starts[digit + 1] += starts[digit];
-      for (int32_t i = 0; i < count; ++i) sorted_[starts[~common[i].count >> shift & 63]++] = common[i];
+      for (int32_t i = 0; i < count; ++i)
+        sorted_[starts[~common[i].count >> shift & 63]++] = common[i];
       common.swap(sorted_);
     }
     float weight = 0;

@@ -9,9 +9,9 @@
 // Some blocks, column by column, in groups that agree at one position.
 struct Piece {
   int32_t count;
-  int later;                           // how many positions follow that one
-  Buffer<int32_t> ids[15];             // at each of those
-  Buffer<int32_t> group, shares[2];    // where its group starts; what it adds to each side's hits
+  int later;                         // how many positions follow that one
+  Buffer<int32_t> ids[15];           // at each of those
+  Buffer<int32_t> group, shares[2];  // where its group starts; what it adds to each side's hits
   Buffer<float> idf;
   // Results: the other blocks of its group that agree on exactly t - 1 later positions, and the
   // lowest idf among them. It may also be that of a block which agrees on more.
@@ -65,7 +65,7 @@ class SubsetCounter {
 
   // Finds each block's head: the first of its group with the same id.
   void split(const Member* members, int32_t count, const int32_t* ids) {
-    int32_t *__restrict head_of_id = head_of_id_.data(), *__restrict heads = heads_.data();
+    int32_t* __restrict head_of_id = head_of_id_.data(), * __restrict heads = heads_.data();
     const int32_t clock = clock_;  // what earlier passes left in the table is below it
     for (int32_t i = 0; i < count; ++i) {
       int32_t& known = head_of_id[ids[members[i].block]];
@@ -91,7 +91,8 @@ class SubsetCounter {
     for (int32_t i = 0; i < count; ++i) {
       const Class all = classes_[heads_[i]];
       const int32_t block = members[i].block;
-      for (int s = 0; s < 2; ++s) piece.hits[s][block] += factor * (all.hits[s] - piece.shares[s][block]);
+      for (int s = 0; s < 2; ++s)
+        piece.hits[s][block] += factor * (all.hits[s] - piece.shares[s][block]);
       piece.lowest[block] = std::min(piece.lowest[block], all.idf);
     }
   }

@@ -40,7 +40,8 @@ CIGE_INLINE Ints add_bytes(Ints sum, Ints u, Ints s) {
   return sum;
 }
 CIGE_INLINE Words popcount(Words v) {
-  const __m256i table = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 1, 2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4));
+  const __m256i table =
+      _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 1, 2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4));
   const Ints bytes = (Ints)_mm256_shuffle_epi8(table, (__m256i)(v & 0x0F0F0F0F)) +
                      (Ints)_mm256_shuffle_epi8(table, (__m256i)(v >> 4 & 0x0F0F0F0F));
   return (Words)add_bytes(Ints{}, bytes, splat<Ints>(0x01010101));

@@ -5,7 +5,9 @@
 #include "../ops.h"
 #include "target.h"
 
+// clang-format off
 CIGE_TARGET_BEGIN("avx2,fma,bmi,bmi2,popcnt,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vpopcntdq,avx512bf16")
+// clang-format on
 namespace cige::avx512 {
 
 constexpr const char* kName = "avx512";

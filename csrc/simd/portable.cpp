@@ -27,7 +27,8 @@ CIGE_INLINE Ints add_squares(Ints sum, Shorts v) {
   return sum + low * low + high * high;
 }
 CIGE_INLINE Ints add_bytes(Ints sum, Ints u, Ints s) {
-  for (int shift = 0; shift < 32; shift += 8) sum += (u >> shift & 0xFF) * ((Ints)((Words)s << (24 - shift)) >> 24);
+  for (int shift = 0; shift < 32; shift += 8)
+    sum += (u >> shift & 0xFF) * ((Ints)((Words)s << (24 - shift)) >> 24);
   return sum;
 }
 CIGE_INLINE Words popcount(Words v) {
