@@ -153,7 +153,7 @@ def gpu_sections(results: dict[str, Any], rows: Rows) -> dict[str, str]:
         f"`Reward()` and its first call took {results['first_call_seconds']:.1f} s "
         "with an empty kernel cache.",
         "kernels": table(["256 images or pairs", "device time, µs"], kernels)
-        + f"\n\nIn the same run an fp16 product ran at {ceilings['fp16_flops'] / 1e12:.0f} TFLOP/s, "
+        + f"\n\nThere, an fp16 product ran at {ceilings['fp16_flops'] / 1e12:.0f} TFLOP/s, "
         f"and a copy at {ceilings['bytes_per_second'] / 1e12:.1f} TB/s.",
     }
 
