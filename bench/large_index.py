@@ -1,7 +1,6 @@
 """Builds an index of a million 32×32 grids, and prints its time and peak memory as JSON."""
 
 import json
-import resource
 import sys
 import time
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 import cige_fast as cige
+from bench.workloads import peak_memory
 
 BATCH, BATCHES, REPEATED = 1000, 1000, 25
 
@@ -26,7 +26,7 @@ if __name__ == "__main__":
     index.save(sys.argv[1])
     figures = {
         "seconds": time.perf_counter() - start,
-        "bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
+        "bytes": peak_memory(),
         "grids": index.documents,
         "keys": len(index.table.keys),
     }

@@ -119,14 +119,15 @@ def test_command(measure, reward, jpegs, capsys, start, name):
 
 
 MEMORY = """
-import resource, torch, cige_fast
+import torch, cige_fast
+from bench.workloads import peak_memory
 reward, images = cige_fast.Reward(), torch.rand(2, 2048, 3, 256, 256)
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+before = peak_memory()
 assert reward(*images).shape == (2048,)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+print(peak_memory() - before)
 """
 
 
 def test_memory(rows):
-    kilobytes = int(subprocess.check_output([sys.executable, "-c", MEMORY]))
-    rows.append({"work": "memory", "name": "2,048 pairs", "bytes": 1024 * kilobytes})
+    extra = int(subprocess.check_output([sys.executable, "-c", MEMORY]))
+    rows.append({"work": "memory", "name": "2,048 pairs", "bytes": extra})

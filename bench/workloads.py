@@ -1,5 +1,7 @@
 """The photos, latents and tokens that the benchmarks run on."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 from PIL import Image
@@ -62,3 +64,8 @@ def share_wrong(ids: Tensor, exact: Tensor, latents: Tensor, codes: Tensor) -> f
     if not differ.any():
         return 0.0
     return int(oracle.inexact(ids[differ], latents[differ], codes).sum()) / len(ids)
+
+
+def peak_memory() -> int:
+    """This process's, in bytes. `ru_maxrss` would include the peak of the one that started it."""
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])

@@ -13,7 +13,7 @@ class ScreenedCodes final : public Codes {
     const std::vector<double> trials = trial_latents(in);
     int64_t dense_cost = floats_.cost();
     bytes_ = std::make_unique<ByteScreen>(in, exact_);
-    most_offers_ = 8 + floats_.cost() / 4 / exact_.offer_cost();
+    most_offers_ = 8 + floats_.cost() / 10 / exact_.offer_cost();
     Batch batch(exact_, trials.data(), kTrials);
     sweep(*bytes_, exact_, batch.open, most_offers_);
     if (bytes_->cost() < dense_cost && batch.open.size() < kTrials / 2) {

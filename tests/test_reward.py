@@ -1,5 +1,6 @@
 import copy
 import math
+import multiprocessing
 import pickle
 import subprocess
 import sys
@@ -127,7 +128,6 @@ def test_eight_threads_at_once(blurred, photos, expected):
 @pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader")
 def test_forked_workers_after_the_parent_used_its_threads(reward, blurred, photos, expected):
     def score(_):
-        torch.set_num_threads(1)
         tokens = reward.tokenize(photos)
         grids = tokens.numpy(), tokens[:, None].numpy()
         ones = backend.cpp().score(*grids, reward.index.table.for_cpp(), 2592, 8192, 2, 2, 0, 3)
@@ -137,6 +137,18 @@ def test_forked_workers_after_the_parent_used_its_threads(reward, blurred, photo
         range(4), num_workers=2, collate_fn=score, multiprocessing_context="fork", timeout=60
     )
     assert [torch.equal(scores, expected) for scores in loader] == [True] * 4
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_plain_fork_does_not_hang_in_pytorch(reward):
+    images = torch.rand(20, 3, 300, 300)
+    reward(images, images)
+    child = multiprocessing.get_context("fork").Process(
+        target=reward, args=(images, images), daemon=True
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
 
 
 def test_copies_and_pickles(reward, blurred, photos, expected):

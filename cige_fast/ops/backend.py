@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import os
 import uuid
 import warnings
 import weakref
@@ -117,6 +118,15 @@ def register(
         return node(*args) if torch.compiler.is_compiling() else op(*args)
 
     return call
+
+
+@functools.cache
+def survive_forks() -> None:
+    """Once PyTorch has used its threads, a forked child hangs on its first parallel op.
+
+    Preparing a codebook uses them, so from then on children get one thread, as DataLoader's do.
+    """
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 class Prepared:

@@ -15,7 +15,7 @@ from cige_fast.ops.backend import (
     has_negative,
     in_float64,
     kernels,
-    register,
+    register, survive_forks,
 )  # fmt: skip
 from cige_fast.ops.checks import as_floats
 
@@ -44,6 +44,7 @@ class Codebook(Prepared):
         codes = given.cpu().double().contiguous()
         if not codes.abs().max() < MAX_MAGNITUDE:
             raise ValueError(f"vectors hold NaN, infinity or a value beyond {MAX_MAGNITUDE}")
+        survive_forks()
         self.metric = metric
         self.size, self.dim = codes.shape
         if metric == "cosine":
