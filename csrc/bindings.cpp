@@ -6,7 +6,6 @@
 #include <cstdlib>
 #include <stdexcept>
 
-#include "block.h"
 #include "ops.h"
 
 namespace py = pybind11;
@@ -37,15 +36,13 @@ template <class T, class Fill>
 Array<T> filled(std::vector<py::ssize_t> shape, Fill fill) {
   py::ssize_t size = 1;
   for (py::ssize_t side : shape) size *= side;
-  auto block = std::make_unique<Block>(size * sizeof(T));
-  T* out = static_cast<T*>(block->data());
-  py::capsule owner(block.get(), [](void* done) { delete static_cast<Block*>(done); });
-  block.release();
+  Array<uint8_t> memory(size * sizeof(T) + 64);
+  T* out = reinterpret_cast<T*>(round_up(reinterpret_cast<intptr_t>(memory.mutable_data()), 64));
   if (size) {
     py::gil_scoped_release release;
     fill(out);
   }
-  return Array<T>(shape, out, owner);
+  return Array<T>(shape, out, memory);
 }
 
 Grids grids(const Array<int64_t>& tokens, int dims, int n) {

@@ -89,17 +89,18 @@ class PackedFilters final : public Filters {
     const int64_t taps = kernel * kernel;
     static thread_local Buffer<const uint32_t*> scratch;
     const uint32_t** sources = room(scratch, taps * kRows);
+    // Past the last pixel, y runs on and is clamped; those sums are not stored.
+    int64_t y = top * stride - padding, x = 0;
+    const int64_t side = kernel, words = words_, in_width = in.width;
     for (int64_t pixel = 0; pixel < pixels; pixel += kRows) {
       for (int r = 0; r < kRows; ++r) {
-        const int64_t p = std::min(pixel + r, pixels - 1);
-        const int64_t y = (top + p / width) * stride - padding, x = p % width * stride - padding;
-        for (int64_t dy = 0; dy < kernel; ++dy) {
-          const uint32_t* line =
-              values + (std::clamp(y + dy, first, last) - first) * in.width * words_;
-          for (int64_t dx = 0; dx < kernel; ++dx)
-            sources[(dy * kernel + dx) * kRows + r] =
-                line + std::clamp<int64_t>(x + dx, 0, in.width - 1) * words_;
+        for (int64_t dx = 0; dx < side; ++dx) {
+          const int64_t column = std::clamp<int64_t>(x * stride - padding + dx, 0, in_width - 1);
+          for (int64_t dy = 0; dy < side; ++dy)
+            sources[(dy * side + dx) * kRows + r] =
+                values + ((std::clamp(y + dy, first, last) - first) * in_width + column) * words;
         }
+        if (++x == width) x = 0, y += stride;
       }
       for (int64_t output = 0; output < outputs; output += kPanel)
         tile<Product>(sources, output, std::min<int64_t>(kRows, pixels - pixel), relu,

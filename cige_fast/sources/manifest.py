@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-EXTENSIONS = ".csv", ".tsv", ".txt", ".jsonl", ".ndjson"
+_JSON = ".jsonl", ".ndjson"
+EXTENSIONS = ".csv", ".tsv", ".txt", *_JSON
 MAX_BYTES = 2**31
 Row = dict[str, Any]
 
@@ -23,7 +24,9 @@ def _json_rows(path: Path, text: str) -> Iterator[tuple[int, Row]]:
             try:
                 yield number, {_column(name): value for name, value in json.loads(line).items()}
             except (AttributeError, json.JSONDecodeError) as error:
-                raise ValueError(f"{path}, line {number}: expected one JSON object") from error
+                raise ValueError(
+                    f"{path}, line {number}: expected one JSON object a line"
+                ) from error
 
 
 def _csv_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[tuple[int, Row]]:
@@ -69,11 +72,8 @@ def rows(path: Path, required: Sequence[str]) -> Iterator[tuple[str, Row]]:
     data = path.read_bytes()
     try:
         text = data.decode(json.detect_encoding(data))
-        for number, row in (
-            _json_rows(path, text)
-            if text.lstrip().startswith("{")
-            else _csv_rows(path, text, required)
-        ):
+        is_json = path.suffix.lower() in _JSON or text.lstrip().startswith("{")
+        for number, row in _json_rows(path, text) if is_json else _csv_rows(path, text, required):
             yield f"{path}, line {number}", row
     except UnicodeDecodeError as error:
         raise ValueError(
