@@ -15,8 +15,9 @@ from cige_fast.ops.backend import (
     has_negative,
     in_float64,
     kernels,
-    register, survive_forks,
-)  # fmt: skip
+    register,
+    survive_forks,
+)
 from cige_fast.ops.checks import as_floats
 
 MAX_CODES = 2**24
