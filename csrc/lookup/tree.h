@@ -23,8 +23,8 @@ class Tree {
       std::copy_n(in.axes + d * in.axis_count, components_,
                   &axes_[d * round_up(2 * pairs, kDoubles)]);
     points_.resize(branches_ * kFan * kFan * 2 * pairs);
-    leaf_boxes_ = empty_boxes(branches_ * kFan);
-    branch_boxes_ = empty_boxes(round_up(branches_, kFan));
+    leaf_boxes_.resize(branches_ * kFan * 4 * pairs);
+    branch_boxes_.resize(round_up(branches_, kFan) * 4 * pairs);
     for (int64_t code = 0; code < branches_ * kFan * kFan; ++code) {
       const double* from = &projected[std::min(code, size_ - 1) * (in.axis_count + 1)];
       double components[2 * kMaxPairs] = {};
@@ -33,8 +33,8 @@ class Tree {
       quantise(components, from[in.axis_count], 2 * pairs, point);
       for (int c = 0; c < 2 * pairs; ++c) {
         points_[place(code, c, 1)] = point[c];
-        widen(leaf_boxes_, code / kFan, c, point[c]);
-        widen(branch_boxes_, code / (kFan * kFan), c, point[c]);
+        widen(leaf_boxes_, kFan, code, c, point[c]);
+        widen(branch_boxes_, kFan * kFan, code, c, point[c]);
       }
     }
   }
@@ -68,16 +68,11 @@ class Tree {
     return ((item / kFan * pairs_ + c / 2) * sides * kFan + item % kFan) * 2 + c % 2;
   }
 
-  Buffer<int16_t> empty_boxes(int64_t count) const {
-    Buffer<int16_t> boxes(count * 4 * pairs_);
-    for (size_t i = 0; i < boxes.size(); ++i) boxes[i] = i / (2 * kFan) % 2 ? -kUnit : kUnit;
-    return boxes;
-  }
-
-  void widen(Buffer<int16_t>& boxes, int64_t box, int c, int16_t value) const {
-    int16_t* low = &boxes[place(box, c, 2)];
-    low[0] = std::min(low[0], value);
-    low[2 * kFan] = std::max(low[2 * kFan], value);
+  // Makes the box of `span` codes that holds `code` hold its coordinate `c`.
+  void widen(Buffer<int16_t>& boxes, int64_t span, int64_t code, int c, int16_t value) const {
+    int16_t* low = &boxes[place(code / span, c, 2)];
+    low[0] = code % span ? std::min(low[0], value) : value;
+    low[2 * kFan] = code % span ? std::max(low[2 * kFan], value) : value;
   }
 
   // Pulling a far latent in towards the centre only brings it nearer to every code.
