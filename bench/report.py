@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "performance.md"
+ENCODER_MACS = 1024 * 64 * (768 + 576 + 128 + 128)
 Rows = dict[str, dict[str, dict[str, Any]]]  # work -> name -> figures
 
 
@@ -114,9 +115,70 @@ def cpu_sections(results: dict[str, Any], rows: Rows) -> dict[str, str]:
         f"A batch of 2,048 pairs needs {memory:.0f} MB beyond its input.",
         "hard": table(["input", "time relative to chunked BLAS", "wrong codes from BLAS"], hard),
         "index": index_section(rows),
+        "cpu floors": cpu_floors(rows),
         "growth": table(["token grids", "ns a block"], growth),
         "command": table(["work", "`cige score`, ms", "`Reward` in memory, ms", "ratio"], command),
     }
+
+
+def floors(cases: Iterable[tuple[str, str, float, float]]) -> str:
+    lines = (
+        [op, work, figure(1e3 * floor), figure(seconds / floor)]
+        for op, work, floor, seconds in cases
+    )
+    return table(["op", "the least that it must do", "floor, ms", "time over the floor"], lines)
+
+
+def cpu_floors(rows: Rows) -> str:
+    dense = "lookup, Gaussian 16384×256, 256 images"
+    rate = 256 * 1024 * 16384 * 256 / peers(rows[dense])[0]["seconds"]
+    cases = [  # in float32 multiply-adds, of which a vector operation is 16
+        ("encoder, 32 images", "its multiply-adds", 32 * ENCODER_MACS),
+        (dense, "the whole product, in bytes", 256 * 1024 * 16384 * 256 / 4),
+        ("lookup, Gaussian 8192×64, 16 images", "the same", 16 * 1024 * 8192 * 64 / 4),
+        (
+            "lookup, trained 8192×64, 16 images",
+            "project on 16 axes and measure one code, in float64",
+            16 * 1024 * 17 * 64 * 2,
+        ),
+        (
+            "token scoring, n = 2, 256 pairs",
+            "read 16 vectors of bitmap a block",
+            256 * 1922 * 16 * 16,
+        ),
+    ]
+    return (
+        f"The fastest peer reached {rate / 1e9:.0f} billion float32 multiply-adds a second on the "
+        "largest product. At that rate:\n\n"
+        + floors(
+            (op, work, macs / rate, rows[op]["cige_fast"]["seconds"]) for op, work, macs in cases
+        )
+    )
+
+
+def gpu_floors(results: dict[str, Any]) -> str:
+    flops, bandwidth = (results["ceilings"][name] for name in ("fp16_flops", "bytes_per_second"))
+    shipped = {
+        row["work"]: sum(row["microseconds"].values()) / 1e6
+        for row in results["tiles"]
+        if not row["change"]
+    }
+    latents = 256 * 1024
+    cases = [
+        ("lookup trained", "the whole product", 2 * latents * 8192 * 64 / flops),
+        ("lookup 16384×256", "the same", 2 * latents * 16384 * 256 / flops),
+        ("patches", "read and write the pixels", 2 * latents * 768 / bandwidth),
+        ("conv 0", "three fp16 products", 6 * latents * 768 * 64 / flops),
+        ("conv 1", "the same", 6 * latents * 576 * 64 / flops),
+        ("conv 2", "read and write the features", latents * 768 / bandwidth),
+        ("conv 3", "the same", latents * 768 / bandwidth),
+        ("score", "read the tokens", 2 * latents * 8 / bandwidth),
+    ]
+    return (
+        f"In the same run an fp16 product reached {flops / 1e12:.0f} TFLOP/s, and a copy "
+        f"{bandwidth / 1e12:.1f} TB/s. At those rates, for 256 images or pairs in device time:\n\n"
+        + floors((op, work, floor, shipped[op]) for op, work, floor in cases)
+    )
 
 
 def index_section(rows: Rows) -> str:
@@ -141,20 +203,12 @@ def index_section(rows: Rows) -> str:
 
 
 def gpu_sections(results: dict[str, Any], rows: Rows) -> dict[str, str]:
-    kernels = (
-        [row["work"], " + ".join(f"{time} `{name}`" for name, time in row["microseconds"].items())]
-        for row in results["tiles"]
-        if not row["change"]
-    )
-    ceilings = results["ceilings"]
     return {
         "gpu": f"{results['gpu']}; {versions(results)}.\n\n"
         f"{comparisons(rows)}\n\n{modes(rows)}\n\n"
         f"`Reward()` and its first call took {results['first_call_seconds']:.1f} s "
         "with an empty kernel cache.",
-        "kernels": table(["256 images or pairs", "device time, µs"], kernels)
-        + f"\n\nThere, an fp16 product ran at {ceilings['fp16_flops'] / 1e12:.0f} TFLOP/s, "
-        f"and a copy at {ceilings['bytes_per_second'] / 1e12:.1f} TB/s.",
+        "gpu floors": gpu_floors(results),
     }
 
 
