@@ -34,14 +34,15 @@ def test_trained(measure, reward, pairs, name):
     )
 
 
-@pytest.fixture(scope="module")
-def pixel_codebook(pairs):
-    return workloads.pixel_codebook(pairs[1], 16)
+@pytest.fixture(scope="module", params=["pixel", "feature"])
+def kmeans(request, pairs):
+    vectors = {"pixel": workloads.grey_patches, "feature": workloads.hidden_features}[request.param]
+    return request.param, workloads.kmeans_codebook(vectors(pairs[1]), 16 * 1024)
 
 
 @pytest.mark.parametrize("name", FAST)
-def test_second_codebook(measure, pixel_codebook, name):
-    compare(measure, "lookup, pixel k-means 8192×64, 16 images", name, *pixel_codebook)
+def test_other_trained_codebooks(measure, kmeans, name):
+    compare(measure, f"lookup, {kmeans[0]} k-means 8192×64, 16 images", name, *kmeans[1])
 
 
 @pytest.mark.parametrize("name", FAST)

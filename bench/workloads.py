@@ -13,7 +13,7 @@ from cige_fast.cli.demo import sample_photos
 from cige_fast.files import read_any
 from cige_fast.images import Pixels
 from cige_fast.sources import list_images
-from cige_fast.tokenizers.vqvae import VQVAE
+from cige_fast.tokenizers.vqvae import PATCH, VQVAE
 from tests import oracle
 
 
@@ -45,10 +45,22 @@ def latents(tokenizer: cige.tokenizers.Tokenizer, images: Tensor) -> tuple[Tenso
     return tokenizer.weights["codebook"].to(images.device), torch.cat(parts)
 
 
-def pixel_codebook(images: Tensor, queries: int) -> tuple[Tensor, Tensor]:
-    """8192 k-means codes of grey 8×8 patches, and the patches of `queries` other images."""
-    patches = images.mean(1).unfold(1, 8, 8).unfold(2, 8, 8).reshape(-1, 64)
-    held_out, points = patches[: queries * 1024], patches[queries * 1024 :][: 2**17]
+def grey_patches(images: Tensor) -> Tensor:
+    return images.mean(1).unfold(1, 8, 8).unfold(2, 8, 8).reshape(-1, 64)
+
+
+def hidden_features(images: Tensor) -> Tensor:
+    """The output of the bundled encoder's second layer."""
+    tokenizer = cige.load_tokenizer()
+    assert isinstance(tokenizer, VQVAE)
+    first, second = tokenizer.layers[:2]
+    parts = (Pixels(part).patches(PATCH, "auto") for part in images.split(16))
+    return torch.cat([second(first(part)).flatten(0, 2) for part in parts])
+
+
+def kmeans_codebook(vectors: Tensor, queries: int) -> tuple[Tensor, Tensor]:
+    """8192 k-means codes of [N, 64] vectors, and the first `queries`, which they never saw."""
+    held_out, points = vectors[:queries], vectors[queries:][: 2**17]
     codes = points[torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[:8192]]
     for _ in range(5):
         ids = cige.Codebook(codes).lookup(points)

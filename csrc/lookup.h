@@ -69,7 +69,7 @@ class ScreenedCodes final : public Codes {
         return in.vectors + (i * in.size / kTrials + step) % in.size * in.dim;
       };
       for (int64_t d = 0; d < in.dim; ++d)
-        trials[i * in.dim + d] = code(0)[d] + 0.6 * (code(1)[d] - code(2)[d]);
+        trials[i * in.dim + d] = code(0)[d] + 0.8 * (code(1)[d] - code(2)[d]);
     }
     return trials;
   }
@@ -90,7 +90,8 @@ class ScreenedCodes final : public Codes {
     for (int pairs : {2, 4, 6, 8, 12, 16}) {
       auto tree = std::make_unique<Tree>(in, projected, pairs);
       Batch batch(exact_, trials.data(), kTrials);
-      const int64_t cost = tree->search(exact_, batch.open, budget_);
+      int64_t cost = tree->search(exact_, batch.open, budget_);
+      cost += batch.open.size() * floats_.cost();  // what a tree gives up on is rarely easy
       if (cost < best) {
         best = cost;
         tree_ = std::move(tree);
