@@ -52,12 +52,17 @@ class Pixels:
     def resized(self, size: Size, backend: str) -> "Pixels":
         if self.values.shape[2:] == size:
             return self
-        return Pixels(
-            F.interpolate(self.unit(backend), size, mode="bicubic", antialias=True).clamp(0, 1)
-        )
+        return Pixels(resize(self.unit(backend), size))
 
 
-def _channels_first(tensor: Tensor, name: str) -> Tensor:
+def resize(unit: Tensor, size: Size) -> Tensor:
+    """Of [B, 3, H, W] images in [0, 1]."""
+    if unit.shape[2:] == size:
+        return unit
+    return F.interpolate(unit, size, mode="bicubic", antialias=True).clamp(0, 1)
+
+
+def channels_first(tensor: Tensor, name: str) -> Tensor:
     """A 4-D batch of grey or RGB images as [B, 3, H, W]."""
     if tensor.dtype != torch.uint8 and tensor.dtype not in FLOATS:
         raise TypeError(f"{name} must hold uint8 or floating-point pixels, not {tensor.dtype}")
@@ -83,7 +88,7 @@ class Images:
         self.name, self._range = name, value_range
         self._items: Tensor | list[Any]
         if isinstance(given, Tensor | np.ndarray):
-            self._items = _channels_first(as_tensor(given, name), name)
+            self._items = channels_first(as_tensor(given, name), name)
             self.count, self.device = self._items.shape[0], self._items.device
         elif isinstance(given, list | tuple):
             self._items, self.count = list(given), len(given)
@@ -147,4 +152,4 @@ class Images:
         tensor = as_tensor(item, name)
         if tensor.dim() not in (2, 3):
             raise ValueError(f"{name} must be one image, not of shape {list(tensor.shape)}")
-        return _channels_first(tensor[None] if tensor.dim() == 3 else tensor[None, None], name)
+        return channels_first(tensor[None] if tensor.dim() == 3 else tensor[None, None], name)

@@ -52,7 +52,8 @@ class References:
         # Integer sums are the same in any order, and so in any batch.
         scores = score(generated[owners], tokens)
         parts = torch.stack([(scores.nan_to_num() * 2**40).long(), scores.isnan().long()], 1)
-        totals, bad = parts.new_zeros((self.samples, 2)).index_add_(0, owners, parts).unbind(1)
+        sums = parts.new_zeros((self.samples, *parts.shape[1:])).index_add_(0, owners, parts)
+        (totals, bad), counts = sums.unbind(1), counts.view(-1, *[1] * (scores.dim() - 1))
         return ((totals // counts).float() / 2**40).masked_fill(bad > 0, torch.nan)
 
 

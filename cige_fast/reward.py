@@ -157,11 +157,13 @@ class Reward:
 
     def _tokens(self, ours: Images, theirs: References) -> tuple[Tensor, Tensor]:
         device = self.device or ours.device
-        settings = self.size, device, self.precision, self.backend
-        tokens = self.tokenizer.tokens(ours, *settings)
+        tokens = self.tokenizer.tokens(ours, self.size, device, self.precision, self.backend)
+        return tokens, self._reference_tokens(theirs, tokens.device)
+
+    def _reference_tokens(self, theirs: References, device: torch.device) -> Tensor:
         if isinstance(theirs.items, Tensor):
-            return tokens, to_device(theirs.items, tokens.device)
-        return tokens, self.tokenizer.tokens(theirs.items, *settings)
+            return to_device(theirs.items, device)
+        return self.tokenizer.tokens(theirs.items, self.size, device, self.precision, self.backend)
 
     def _score(self, tokens: Tensor, others: Tensor) -> Tensor:
         return score_tokens(

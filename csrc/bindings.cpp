@@ -60,6 +60,34 @@ Array<int64_t> lookup(const Codes& codes, const Array<T>& latents, int threads) 
                          [&](int64_t* ids) { codes.lookup(latents.data(), count, ids, threads); });
 }
 
+py::tuple nearest(const Codes& codes, const Array<float>& latents, int k, int threads) {
+  require(latents.ndim() == 2 && latents.shape(1) == codes.dim, "latents do not fit the codes");
+  require(k >= 1 && k <= std::min<int64_t>(kMaxNearest, codes.size), "k is out of range");
+  const int64_t count = latents.shape(0);
+  Array<float> distances({count, int64_t{k}});
+  float* out = distances.mutable_data();
+  const auto ids = filled<int64_t>(
+      {count, k}, [&](int64_t* to) { codes.nearest(latents.data(), count, k, to, out, threads); });
+  return py::make_tuple(ids, distances);
+}
+
+// An op on pairs of grids, which gives a value for each pair or else for each generated token.
+template <auto kOp, bool kByToken>
+Array<float> on_pairs(const Array<int64_t>& generated, const Array<int64_t>& references,
+                      const Table& table, int64_t documents, int64_t id_limit, int n, int threshold,
+                      int form, int threads) {
+  const Grids ours = grids(generated, 3, n), theirs = grids(references, 4, n);
+  require(references.shape(0) == ours.count && references.shape(1) > 0,
+          "each grid needs references");
+  require(threshold >= 1 && threshold <= n * n && id_limit > 0 && id_limit <= int64_t{1} << 31,
+          "bad settings");
+  std::vector<py::ssize_t> shape{ours.count};
+  if (kByToken) shape = {ours.count, ours.height, ours.width};
+  return filled<float>(shape, [&](float* out) {
+    (active->*kOp)(ours, theirs, table, {documents, id_limit, n, threshold, form}, out, threads);
+  });
+}
+
 template <class T>
 Array<float> patches(const py::array_t<T, 0>& images, int patch, float low, float span,
                      int threads) {
@@ -99,6 +127,7 @@ PYBIND11_MODULE(_C, m) {
       }))
       .def("lookup", lookup<float>)
       .def("lookup", lookup<double>)
+      .def("nearest", nearest)
       .def_property_readonly("strategy", &Codes::strategy);
 
   py::class_<Filters>(m, "Filters")
@@ -147,17 +176,6 @@ PYBIND11_MODULE(_C, m) {
         });
       });
 
-  m.def("score", [](Array<int64_t> generated, Array<int64_t> references, const Table& table,
-                    int64_t documents, int64_t id_limit, int n, int threshold, int form,
-                    int threads) {
-    const Grids ours = grids(generated, 3, n), theirs = grids(references, 4, n);
-    require(references.shape(0) == ours.count && references.shape(1) > 0,
-            "each grid needs references");
-    require(threshold >= 1 && threshold <= n * n && id_limit > 0 && id_limit <= int64_t{1} << 31,
-            "bad settings");
-    return filled<float>({ours.count}, [&](float* scores) {
-      active->score(ours, theirs, table, {documents, id_limit, n, threshold, form}, scores,
-                    threads);
-    });
-  });
+  m.def("score", on_pairs<&Variant::score, false>);
+  m.def("credit", on_pairs<&Variant::credit, true>);
 }

@@ -9,12 +9,13 @@
 class ScreenedCodes final : public Codes {
  public:
   explicit ScreenedCodes(const CodesInput& in) : exact_(in), floats_(in, exact_) {
+    size = in.size;
     dim = in.dim;
     const std::vector<double> trials = trial_latents(in);
     int64_t dense_cost = floats_.cost();
     bytes_ = std::make_unique<ByteScreen>(in, exact_);
     most_offers_ = 8 + floats_.cost() / 10 / exact_.offer_cost();
-    Batch batch(exact_, trials.data(), kTrials);
+    Batch<Query> batch(exact_, trials.data(), kTrials);
     sweep(*bytes_, exact_, batch.open, most_offers_);
     if (bytes_->cost() < dense_cost && batch.open.size() < kTrials / 2) {
       dense_cost = bytes_->cost() + 8 * exact_.offer_cost();
@@ -26,38 +27,58 @@ class ScreenedCodes final : public Codes {
   }
 
   void lookup(const float* latents, int64_t count, int64_t* ids, int threads) const override {
-    run(latents, count, ids, threads);
+    lookup_any(latents, count, ids, threads);
   }
   void lookup(const double* latents, int64_t count, int64_t* ids, int threads) const override {
-    run(latents, count, ids, threads);
+    lookup_any(latents, count, ids, threads);
+  }
+  void nearest(const float* latents, int64_t count, int k, int64_t* ids, float* distances,
+               int threads) const override {
+    run<Shortlist>(latents, count, k, threads, [&](int64_t i, const Shortlist& list) {
+      for (int j = 0; j < k; ++j) {
+        ids[i * k + j] = list.count ? list.ids[j] : -1;
+        distances[i * k + j] = list.count ? list.distances[j] : NAN;
+      }
+    });
   }
   std::string strategy() const override { return tree_ ? "tree" : bytes_ ? "bytes" : "floats"; }
 
  private:
   static constexpr int kBatch = 16 * kRows, kTrials = kBatch;
 
+  template <class Q>
   struct Batch {
     template <class T>
-    Batch(const ExactCodes& exact, const T* latents, int64_t count) {
+    Batch(const ExactCodes& exact, const T* latents, int64_t count, int wanted = 1) {
       static thread_local Buffer<double> scratch;
       double* memory = room(scratch, 2 * count * exact.padded);
       open.reserve(count);
-      for (int64_t i = 0; i < count; ++i)
+      for (int64_t i = 0; i < count; ++i) {
+        if constexpr (std::is_same_v<Q, Shortlist>) queries[i].wanted = wanted;
         if (exact.start(latents + i * exact.dim, memory + 2 * i * exact.padded, queries[i]))
           open.push_back(&queries[i]);
+      }
     }
-    Query queries[kBatch];
-    std::vector<Query*> open;
+    Q queries[kBatch];
+    std::vector<Q*> open;
   };
 
   template <class T>
-  void run(const T* latents, int64_t count, int64_t* ids, int threads) const {
+  void lookup_any(const T* latents, int64_t count, int64_t* ids, int threads) const {
+    run<Query>(latents, count, 1, threads,
+               [&](int64_t i, const Query& query) { ids[i] = query.id; });
+  }
+
+  template <class Q, class T, class Report>
+  void run(const T* latents, int64_t count, int wanted, int threads, Report report) const {
+    const int64_t budget = wanted > 1 ? floats_.cost() : budget_;
     parallel_for(count, kBatch, threads, [&](int64_t begin, int64_t end) {
-      Batch batch(exact_, latents + begin * dim, end - begin);
-      if (tree_) tree_->search(exact_, batch.open, budget_);
-      if (bytes_ && !batch.open.empty()) sweep(*bytes_, exact_, batch.open, most_offers_);
+      Batch<Q> batch(exact_, latents + begin * dim, end - begin, wanted);
+      if (tree_) tree_->search(exact_, batch.open, budget);
+      if (bytes_ && !batch.open.empty())
+        sweep(*bytes_, exact_, batch.open, most_offers_ + 16 * (wanted - 1));
       if (!batch.open.empty()) sweep(floats_, exact_, batch.open, INT64_MAX);
-      for (int64_t i = begin; i < end; ++i) ids[i] = batch.queries[i - begin].id;
+      for (int64_t i = begin; i < end; ++i) report(i, batch.queries[i - begin]);
     });
   }
 
@@ -89,7 +110,7 @@ class ScreenedCodes final : public Codes {
     int64_t best = kTrials * budget_ * 3 / 4;
     for (int pairs : {2, 4, 6, 8, 12, 16}) {
       auto tree = std::make_unique<Tree>(in, projected, pairs);
-      Batch batch(exact_, trials.data(), kTrials);
+      Batch<Query> batch(exact_, trials.data(), kTrials);
       int64_t cost = tree->search(exact_, batch.open, budget_);
       cost += batch.open.size() * floats_.cost();  // what a tree gives up on is rarely easy
       if (cost < best) {

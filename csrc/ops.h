@@ -47,13 +47,18 @@ struct CodesInput {
   bool cosine;
 };
 
+constexpr int kMaxNearest = 32;
+
 struct Codes {
   virtual ~Codes() = default;
   // Writes each latent's id, or -1 if the latent is not finite.
   virtual void lookup(const float* latents, int64_t count, int64_t* ids, int threads) const = 0;
   virtual void lookup(const double* latents, int64_t count, int64_t* ids, int threads) const = 0;
+  // Writes the ids and squared distances of each latent's k nearest codes, or -1 and NaN.
+  virtual void nearest(const float* latents, int64_t count, int k, int64_t* ids, float* distances,
+                       int threads) const = 0;
   virtual std::string strategy() const = 0;
-  int64_t dim = 0;
+  int64_t size = 0, dim = 0;
 };
 
 struct Maps {
@@ -117,6 +122,8 @@ struct Variant {
   void (*frequency)(const Table&, const int64_t* keys, int64_t count, int32_t* out, int threads);
   void (*score)(const Grids& generated, const Grids& references, const Table&, const ScoreSettings&,
                 float* scores, int threads);
+  void (*credit)(const Grids& generated, const Grids& references, const Table&,
+                 const ScoreSettings&, float* credits, int threads);
 };
 
 namespace avx512 {

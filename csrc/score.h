@@ -14,7 +14,15 @@ CIGE_INLINE Floats term_frequency(Ints hits, int form) {
   return __builtin_convertvector(exponent, Floats) * 0.69314718f + x * series;
 }
 
-inline double cosine(const Pair& pair, int form) {
+// The product of the two weight vectors, and their squared norms.
+struct Sums {
+  double product, ours, theirs;
+  double cosine() const {
+    return ours > 0 && theirs > 0 ? std::min(1.0, product / std::sqrt(ours * theirs)) : 0;
+  }
+};
+
+inline Sums add_terms(const Pair& pair, int form) {
   constexpr int kRun = 16 * kLanes;  // float sums this short lose nothing that matters
   double product = 0, ours = 0, theirs = 0;
   for (int32_t begin = 0; begin < pair.size; begin += kRun) {
@@ -33,11 +41,12 @@ inline double cosine(const Pair& pair, int form) {
     ours += fold<float, true>(sums[1]);
     theirs += fold<float, true>(sums[2]);
   }
-  return ours > 0 && theirs > 0 ? std::min(1.0, product / std::sqrt(ours * theirs)) : 0;
+  return {product, ours, theirs};
 }
 
-inline double score_pair(const Grids& generated, const Grids& reference, const Table& table,
-                         const ScoreSettings& settings) {
+// This thread's pair, with its hits counted; null if an id is out of range.
+inline const Pair* count_pair(const Grids& generated, const Grids& reference, const Table& table,
+                              const ScoreSettings& settings) {
   struct Scratch {
     Pair pair;
     BitmapCounter bitmaps;
@@ -46,9 +55,9 @@ inline double score_pair(const Grids& generated, const Grids& reference, const T
   static thread_local const auto memory = std::make_unique<Scratch>();
   Scratch& scratch = *memory;
   Pair& pair = scratch.pair;
-  if (!pair.prepare(generated, reference, table, settings)) return NAN;
+  if (!pair.prepare(generated, reference, table, settings)) return nullptr;
   GroupCounter::suits(pair) ? scratch.groups.count(pair) : scratch.bitmaps.count(pair);
-  return cosine(pair, settings.form);
+  return &pair;
 }
 
 // Each generated grid has the same number of references. NaN where an id is out of range.
@@ -57,7 +66,8 @@ void score(const Grids& generated, const Grids& references, const Table& table,
   const int64_t each = references.count / generated.count;
   std::vector<double> pairs(references.count);
   parallel_for(references.count, 1, threads, [&](int64_t i, int64_t) {
-    pairs[i] = score_pair(generated.one(i / each), references.one(i), table, settings);
+    const Pair* pair = count_pair(generated.one(i / each), references.one(i), table, settings);
+    pairs[i] = pair ? add_terms(*pair, settings.form).cosine() : NAN;
   });
   for (int64_t sample = 0; sample < generated.count; ++sample) {
     double total = 0;

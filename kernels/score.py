@@ -12,7 +12,9 @@ A chunk's record is made of rows of 128 words:
     then          a table [WORDS, 32] for each digit and position
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -209,7 +211,30 @@ def _scan(
 
 
 @triton.jit
-def _term_frequency(hits, form):
+def open_pair(records_ptr, number, record_rows, batch, references, chunks, other_chunks):
+    """A pair's first record, and what `_step` needs to find the others."""
+    first = number // references * chunks
+    first_ptr = records_ptr + first.to(tl.int64) * record_rows * CHUNK
+    gap = (batch - 1) * chunks + number * other_chunks - first
+    return first_ptr, (gap, chunks, chunks + other_chunks, record_rows)
+
+
+@triton.jit
+def find_hits(own_ptr, first_ptr, pair, N: tl.constexpr, T: tl.constexpr):
+    """`_scan` for blocks whose ids lie as in a record, from `own_ptr` on."""
+    digits = 0
+    for start in range(0, pair[2], 32):
+        some = tl.minimum(start + tl.arange(0, 32), pair[2] - 1)
+        digits = tl.maximum(digits, tl.max(tl.load(first_ptr + _step(pair, some))))
+    if N > 2 or digits > LOW_DIGITS:
+        in_generated, in_both, idf = _scan(own_ptr, first_ptr, pair, digits, N * N, T, False)
+    else:
+        in_generated, in_both, idf = _scan(own_ptr, first_ptr, pair, digits, N * N, T, True)
+    return in_generated, in_both, idf
+
+
+@triton.jit
+def term_frequency(hits, form):
     hits = hits.to(tl.float32)
     return tl.where(form == 0, hits, tl.where(form == 1, tl.log(1 + hits), tl.minimum(hits, 1.0)))
 
@@ -232,29 +257,36 @@ def _count(
 ):
     both = chunks + other_chunks
     parts = tl.cdiv(both * CHUNK, BLOCKS)
-    number = tl.program_id(0) // parts
-    first = number // references * chunks
-    first_ptr = records_ptr + first.to(tl.int64) * record_rows * CHUNK
-    pair = (batch - 1) * chunks + number * other_chunks - first, chunks, both, record_rows
+    first_ptr, pair = open_pair(
+        records_ptr, tl.program_id(0) // parts, record_rows, batch, references, chunks, other_chunks
+    )
     blocks = tl.program_id(0) % parts * BLOCKS + tl.arange(0, BLOCKS)
     own_ptr = first_ptr + _step(pair, tl.minimum(blocks // CHUNK, both - 1)) + blocks % CHUNK
-    digits = 0
-    for start in range(0, both, 32):
-        some = tl.minimum(start + tl.arange(0, 32), both - 1)
-        digits = tl.maximum(digits, tl.max(tl.load(first_ptr + _step(pair, some))))
-    if N > 2 or digits > LOW_DIGITS:
-        in_generated, in_both, idf = _scan(own_ptr, first_ptr, pair, digits, N * N, T, False)
-    else:
-        in_generated, in_both, idf = _scan(own_ptr, first_ptr, pair, digits, N * N, T, True)
+    in_generated, in_both, idf = find_hits(own_ptr, first_ptr, pair, N, T)
 
     own_idf = tl.load(own_ptr + CHUNK, blocks < both * CHUNK, other=0).to(tl.float32, bitcast=True)
     weight = tl.where(own_idf > 0, idf * idf / tl.maximum(in_both, 1), own_idf)
-    ours = _term_frequency(in_generated, form)
-    theirs = _term_frequency(in_both - in_generated, form)
+    ours = term_frequency(in_generated, form)
+    theirs = term_frequency(in_both - in_generated, form)
     sums_ptr += 3 * tl.program_id(0).to(tl.int64)
     tl.store(sums_ptr, tl.sum(ours * theirs * weight))
     tl.store(sums_ptr + 1, tl.sum(ours * ours * weight))
     tl.store(sums_ptr + 2, tl.sum(theirs * theirs * weight))
+
+
+@triton.jit
+def add_parts(sums_ptr, pair, parts):
+    """A pair's product and two squared norms, in float64."""
+    product = tl.zeros([32], tl.float64)
+    ours = tl.zeros([32], tl.float64)
+    theirs = tl.zeros([32], tl.float64)
+    for start in range(0, parts, 32):
+        part = start + tl.arange(0, 32)
+        part_ptr = sums_ptr + 3 * (pair * parts + part)
+        product += tl.load(part_ptr, part < parts, other=0.0)
+        ours += tl.load(part_ptr + 1, part < parts, other=0.0)
+        theirs += tl.load(part_ptr + 2, part < parts, other=0.0)
+    return tl.sum(product), tl.sum(ours), tl.sum(theirs)
 
 
 @triton.jit(do_not_specialize=["references", "parts"])
@@ -262,22 +294,24 @@ def _cosine(sums_ptr, scores_ptr, references, parts):
     sample = tl.program_id(0).to(tl.int64)
     total = tl.zeros([], tl.float64)
     for pair in range(sample * references, (sample + 1) * references):
-        product = tl.zeros([32], tl.float64)
-        ours = tl.zeros([32], tl.float64)
-        theirs = tl.zeros([32], tl.float64)
-        for start in range(0, parts, 32):
-            part = start + tl.arange(0, 32)
-            part_ptr = sums_ptr + 3 * (pair * parts + part)
-            product += tl.load(part_ptr, part < parts, other=0.0)
-            ours += tl.load(part_ptr + 1, part < parts, other=0.0)
-            theirs += tl.load(part_ptr + 2, part < parts, other=0.0)
-        norms = tl.sqrt(tl.sum(ours) * tl.sum(theirs))
-        cosine = tl.sum(product) / tl.where(norms == 0, 1.0, norms)
+        product, ours, theirs = add_parts(sums_ptr, pair, parts)
+        norms = tl.sqrt(ours * theirs)
+        cosine = product / tl.where(norms == 0, 1.0, norms)
         total += tl.where(cosine > 1, 1.0, cosine)  # keeps NaN
     tl.store(scores_ptr + sample, (total / references).to(tl.float32))
 
 
-def score(
+class Counted(NamedTuple):
+    """Some samples' packed blocks, and each pair's sums in `parts` parts."""
+
+    generated: Tensor
+    records: Tensor
+    shape: tuple[int, ...]  # the arguments of `open_pair`, from `record_rows` on
+    sums: Tensor
+    parts: int
+
+
+def count(
     generated: Tensor,
     reference: Tensor,
     table: Table,
@@ -286,38 +320,47 @@ def score(
     n: int,
     threshold: int,
     form: int,
-    tiles: Tiles = Tiles(),
-) -> Tensor:
-    """int64 [B, H, W] against [B, m, H', W'] -> float32 [B]; NaN where an id is out of range."""
-    _, height, width = generated.shape
-    batch, references, other_height, other_width = reference.shape
+    tiles: Tiles,
+) -> Iterator[Counted]:
+    """The samples in order, as many at a time as fit the scratch memory."""
+    total, height, width = generated.shape
+    _, references, other_height, other_width = reference.shape
     chunks = ceil_div((height - n + 1) * (width - n + 1), CHUNK.value)
     other_chunks = ceil_div((other_height - n + 1) * (other_width - n + 1), CHUNK.value)
+    parts = ceil_div((chunks + other_chunks) * CHUNK.value, tiles.blocks)
     digits = max(LOW_DIGITS.value, ceil_div((id_limit - 1).bit_length(), 5))
     record_rows = 2 + (1 + digits) * n * n
     sample_chunks = chunks + references * other_chunks
     sample_words = sample_chunks * record_rows * CHUNK.value
     most = max(1, SCRATCH_BYTES // (4 * sample_words))
-    if batch > most:
-        pieces = zip(generated.split(most), reference.split(most), strict=True)
-        settings = table, documents, id_limit, n, threshold, form, tiles
-        return torch.cat([score(ours, theirs, *settings) for ours, theirs in pieces])
+    for start in range(0, total, most):
+        ours, theirs = (
+            aligned(grids if total <= most else grids[start : start + most])
+            for grids in (generated, reference)
+        )
+        batch = ours.shape[0]
+        records = ours.new_empty(batch * sample_words, dtype=torch.int32)
+        launch(
+            _pack, batch * sample_chunks,
+            ours, theirs, records, *table, record_rows,
+            documents, id_limit - 1, batch, height, width, other_height, other_width,
+            N=n, num_warps=1, maxnreg=168 if n > 2 else None,
+        )  # fmt: skip
+        shape = record_rows, batch, references, chunks, other_chunks
+        sums = records.new_empty(3 * batch * references * parts, dtype=torch.float32)
+        launch(
+            _count, batch * references * parts, records, sums, *shape, form,
+            N=n, T=threshold, BLOCKS=tiles.blocks, num_warps=tiles.warps, num_stages=1,
+            maxnreg=tiles.registers,
+        )  # fmt: skip
+        yield Counted(ours, records, shape, sums, parts)
 
-    records = generated.new_empty(batch * sample_words, dtype=torch.int32)
-    launch(
-        _pack, batch * sample_chunks,
-        aligned(generated), aligned(reference), records, *table, record_rows,
-        documents, id_limit - 1, batch, height, width, other_height, other_width,
-        N=n, num_warps=1, maxnreg=168 if n > 2 else None,
-    )  # fmt: skip
-    parts = ceil_div((chunks + other_chunks) * CHUNK.value, tiles.blocks)
-    sums = records.new_empty(3 * batch * references * parts, dtype=torch.float32)
-    launch(
-        _count, batch * references * parts,
-        records, sums, record_rows, batch, references, chunks, other_chunks, form,
-        N=n, T=threshold, BLOCKS=tiles.blocks, num_warps=tiles.warps, num_stages=1,
-        maxnreg=tiles.registers,
-    )  # fmt: skip
-    scores = sums.new_empty(batch)
-    launch(_cosine, batch, sums, scores, references, parts, num_warps=1)
-    return scores
+
+def score(generated: Tensor, reference: Tensor, *settings: Any, tiles: Tiles = Tiles()) -> Tensor:
+    """int64 [B, H, W] against [B, m, H', W'] -> float32 [B]; NaN where an id is out of range."""
+    scores = []
+    for some in count(generated, reference, *settings, tiles=tiles):  # type: ignore[misc]
+        batch = some.generated.shape[0]
+        scores.append(some.sums.new_empty(batch))
+        launch(_cosine, batch, some.sums, scores[-1], reference.shape[1], some.parts, num_warps=1)
+    return scores[0] if len(scores) == 1 else torch.cat(scores)

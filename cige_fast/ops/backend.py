@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cige_fast.ops.checks import check_choice
+
 Backend = Literal["auto", "reference", "cpp", "triton"]
 T = TypeVar("T")
 
@@ -24,8 +26,7 @@ class BackendError(ValueError):
 
 
 def check_backend(backend: str) -> None:
-    if backend not in get_args(Backend):
-        raise ValueError(f"backend must be one of {get_args(Backend)}, not {backend!r}")
+    check_choice(backend, "backend", get_args(Backend))
 
 
 @functools.cache
@@ -107,14 +108,12 @@ def has_negative(ids: Tensor) -> bool:
     return can_wait(ids) and ids.numel() > 0 and int((ids.numpy() if ids.is_cpu else ids).min()) < 0
 
 
-def register(
-    name: str, op: Callable[..., Tensor], fake: Callable[..., Tensor]
-) -> Callable[..., Tensor]:
+def register(name: str, op: Callable[..., T], fake: Callable[..., T]) -> Callable[..., T]:
     """Makes `op` one node of `torch.compile` graphs. Eager calls skip the dispatcher's cost."""
     node = torch.library.custom_op(f"cige_fast::{name}", op, mutates_args=())
     node.register_fake(fake)
 
-    def call(*args: Any) -> Tensor:
+    def call(*args: Any) -> T:
         return node(*args) if torch.compiler.is_compiling() else op(*args)
 
     return call

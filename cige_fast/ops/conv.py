@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cige_fast.ops.backend import Prepared, buffer, choose, cpp, in_float64, kernels, register
+from cige_fast.ops.checks import check_choice
 
 Precision = Literal["fp32", "bf16"]
 
 
 def check_precision(precision: str) -> None:
-    if precision not in get_args(Precision):
-        raise ValueError(f"precision must be one of {get_args(Precision)}, not {precision!r}")
+    check_choice(precision, "precision", get_args(Precision))
 
 
 class Layer(Prepared):
@@ -35,13 +35,25 @@ class Layer(Prepared):
         """
         return _op(values, self.handle, precision == "bf16", backend)
 
+    def traced(self, values: Tensor) -> Tensor:
+        """The layer in PyTorch, which autograd can follow."""
+        weights = self.layout(
+            values.device, lambda: (self.weight.to(values.device), self.bias.to(values.device))
+        )
+        return _in_torch(values, *weights, self)
+
+
+def _in_torch(values: Tensor, weight: Tensor, bias: Tensor, layer: Layer) -> Tensor:
+    values = values.permute(0, 3, 1, 2)
+    if padding := (weight.shape[-1] - layer.stride) // 2:
+        values = F.pad(values, [padding] * 4, mode="replicate")
+    out = F.conv2d(values, weight, bias, layer.stride)
+    return (out.relu_() if layer.relu else out).permute(0, 2, 3, 1)
+
 
 def reference(values: Tensor, layer: Layer, bf16: bool) -> Tensor:
     values, weight = (in_float64(x.bfloat16() if bf16 else x) for x in (values, layer.weight))
-    padding = (weight.shape[-1] - layer.stride) // 2
-    padded = F.pad(values.permute(0, 3, 1, 2), [padding] * 4, mode="replicate")
-    out = F.conv2d(padded, weight.to(values), layer.bias.to(values), layer.stride)
-    return (out.relu() if layer.relu else out).permute(0, 2, 3, 1).float().contiguous()
+    return _in_torch(values, weight.to(values), layer.bias.to(values), layer).float().contiguous()
 
 
 def _empty(values: Tensor, handle: str, bf16: bool, backend: str) -> Tensor:

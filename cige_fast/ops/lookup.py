@@ -51,6 +51,7 @@ class Codebook(Prepared):
         if metric == "cosine":
             codes = code_geometry.unit(codes)
         ids = code_geometry.distinct(codes)
+        self.distinct = len(ids)  # how many different codes there are
         self._centre = codes.mean(0)
         centred = codes[ids] - self._centre
         self._axes = code_geometry.principal_axes(centred)

@@ -23,9 +23,12 @@ def reference(images: Tensor, patch: int, low: float, span: float) -> Tensor:
         (1,), span, dtype=torch.float32, device=images.device
     )
     in_reach = (values >= -OVERSHOOT) & (values <= 1 + OVERSHOOT)
-    values = torch.where(in_reach, values.clamp(0, 1), math.nan)
-    tiles = values.unfold(2, patch, patch).unfold(3, patch, patch)
-    return tiles.permute(0, 2, 3, 4, 5, 1).flatten(3).contiguous()
+    return as_patches(torch.where(in_reach, values.clamp(0, 1), math.nan), patch)
+
+
+def as_patches(values: Tensor, patch: int) -> Tensor:
+    tiles = values.unflatten(3, (-1, patch)).unflatten(2, (-1, patch))
+    return tiles.permute(0, 2, 4, 3, 5, 1).flatten(3).contiguous()
 
 
 def _patches(images: Tensor, patch: int, low: float, span: float, backend: str) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any, Literal, get_args
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from cige_fast.ops import block_hash, frequency
 from cige_fast.ops.backend import buffer, choose, cpp, in_float64, kernels, register
+from cige_fast.ops.checks import check_choice
 from cige_fast.ops.frequency import FrequencyTable
 
 TermFrequency = Literal["count", "log", "binary"]
@@ -25,8 +27,7 @@ def match_threshold(beta: Any, n: int) -> int:
 
 
 def tf_form(tf: str) -> int:
-    if tf not in FORMS:
-        raise ValueError(f"tf must be one of {FORMS}, not {tf!r}")
+    check_choice(tf, "tf", FORMS)
     return FORMS.index(tf)
 
 
@@ -46,56 +47,78 @@ def reference_hits(
     return in_float64(torch.cat(hits, 1)), in_float64(torch.cat(df))
 
 
-def reference_pair(
+def term_frequency(hits: Tensor, form: int) -> Tensor:
+    return (hits, hits.log1p(), hits.sign())[form]
+
+
+def reference_terms(
     grids: tuple[Tensor, Tensor],
     table: FrequencyTable,
     documents: int,
     n: int,
     threshold: int,
     form: int,
-) -> Tensor:
-    h, df = reference_hits(grids, table, n, threshold)
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For the blocks of both grids: their hits in each grid, their idf, and each grid's weights."""
+    hits, df = reference_hits(grids, table, n, threshold)
     idf = (documents / df.clamp_min(1)).log()
-    ours, theirs = (h, h.log1p(), h.sign())[form] * idf / h.sum(0).sqrt()
+    return hits, idf, term_frequency(hits, form) * idf / hits.sum(0).sqrt()
+
+
+def cosine(ours: Tensor, theirs: Tensor) -> Tensor:
     norms = ours.norm() * theirs.norm()
     return torch.where(norms == 0, 0, ours @ theirs / norms).clamp(0, 1)
+
+
+def reference_pair(grids: tuple[Tensor, Tensor], *settings: Any) -> Tensor:
+    return cosine(*reference_terms(grids, *settings)[2])
+
+
+def pair_op(
+    name: str, one_pair: Callable[..., Tensor], empty: Callable[[Tensor], Tensor]
+) -> Callable[..., Tensor]:
+    """An op on int64 [B, H, W] grids and their [B, m, H', W'] references.
+
+    It gives each sample's float32 mean over its references, or NaN if an id is out of range.
+    """
+
+    def op(
+        generated: Tensor,
+        reference: Tensor,
+        handle: str,
+        documents: int,
+        id_limit: int,
+        n: int,
+        threshold: int,
+        form: int,
+        backend: str,
+    ) -> Tensor:
+        table, device = FrequencyTable.find(handle), generated.device
+        backend = choose(backend, device)
+        if not len(generated):
+            return empty(generated)
+        settings = documents, id_limit, n, threshold, form
+        if backend == "triton":
+            kernel = getattr(kernels(name), name)
+            return kernel(generated, reference, table.for_triton(device), *settings)
+        if backend == "cpp":
+            grids = buffer(generated), buffer(reference)
+            out = getattr(cpp(), name)(*grids, table.for_cpp(), *settings, torch.get_num_threads())
+            return torch.from_numpy(out).to(device)
+        out = empty(generated)
+        for sample, (ours, others) in enumerate(zip(generated, reference, strict=True)):
+            pairs = [
+                one_pair((ours, other), table, documents, n, threshold, form) for other in others
+            ]
+            valid = all(((grids >= 0) & (grids < id_limit)).all() for grids in (ours, others))
+            out[sample] = torch.stack(pairs).mean(0).float() if valid else math.nan
+        return out
+
+    return op
 
 
 def _empty(generated: Tensor, *_: Any) -> Tensor:
     return generated.new_empty(generated.shape[0], dtype=torch.float32)
 
 
-def _score(
-    generated: Tensor,
-    reference: Tensor,
-    handle: str,
-    documents: int,
-    id_limit: int,
-    n: int,
-    threshold: int,
-    form: int,
-    backend: str,
-) -> Tensor:
-    """int64 [B, H, W] against [B, m, H', W'] -> float32 [B]; NaN where an id is out of range."""
-    table, device = FrequencyTable.find(handle), generated.device
-    backend = choose(backend, device)
-    if not len(generated):
-        return _empty(generated)
-    settings = documents, id_limit, n, threshold, form
-    if backend == "triton":
-        return kernels("score").score(generated, reference, table.for_triton(device), *settings)
-    if backend == "cpp":
-        grids = buffer(generated), buffer(reference)
-        scores = cpp().score(*grids, table.for_cpp(), *settings, torch.get_num_threads())
-        return torch.from_numpy(scores).to(device)
-    scores = _empty(generated)
-    for sample, (ours, others) in enumerate(zip(generated, reference, strict=True)):
-        pairs = [
-            reference_pair((ours, other), table, documents, n, threshold, form) for other in others
-        ]
-        valid = all(((grids >= 0) & (grids < id_limit)).all() for grids in (ours, others))
-        scores[sample] = torch.stack(pairs).mean().float() if valid else math.nan
-    return scores
-
-
-score = register("score", _score, _empty)
+score = register("score", pair_op("score", reference_pair, _empty), _empty)

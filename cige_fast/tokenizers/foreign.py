@@ -15,7 +15,7 @@ from cige_fast.ops.checks import ID_LIMIT, as_floats, as_integer, as_tokens, che
 from cige_fast.ops.conv import Precision
 from cige_fast.ops.lookup import Codebook
 from cige_fast.tokenizers.numerics import fixed_numerics
-from cige_fast.tokenizers.protocol import Tokenizer
+from cige_fast.tokenizers.protocol import Quantizer, Tokenizer
 
 _PIXELS = 2**20  # at once: these encoders' activations are far larger than the images
 
@@ -55,7 +55,7 @@ class ForeignTokenizer(Tokenizer):
     def run(self, unit: Tensor, precision: Precision = "fp32") -> Any:
         """The function's output for [B, 3, H, W] images in [0, 1]."""
         low, high = self.input_range
-        with fixed_numerics(unit.device, precision):
+        with fixed_numerics(unit.device, precision), torch.set_grad_enabled(unit.requires_grad):
             return self.function((unit * (high - low) + low).contiguous())
 
     def encode(self, pixels: Pixels, precision: Precision, backend: Backend) -> Tensor:
@@ -76,7 +76,7 @@ class ForeignTokenizer(Tokenizer):
         return self._grids[size]
 
 
-class EncoderTokenizer(ForeignTokenizer):
+class EncoderTokenizer(ForeignTokenizer, Quantizer):
     """An encoder module, whose latents are looked up in a [K, D] codebook.
 
     The encoder takes [B, 3, H, W] images in `input_range`, and gives [B, D, H', W'] latents.
@@ -111,6 +111,9 @@ class EncoderTokenizer(ForeignTokenizer):
                 f"codebook, not {list(latents.shape)}"
             )
         return self.codebook.lookup(latents.permute(0, 2, 3, 1), backend, check=False)
+
+    def traced_latents(self, unit: Tensor, precision: Precision) -> Tensor:
+        return self.run(unit, precision).permute(0, 2, 3, 1).float()
 
 
 class FunctionTokenizer(ForeignTokenizer):

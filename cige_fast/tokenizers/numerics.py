@@ -57,5 +57,5 @@ _STRICT = _StrictFloat32()
 
 @contextlib.contextmanager
 def fixed_numerics(device: torch.device, precision: Precision) -> Iterator[None]:
-    with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, precision == "bf16"), _STRICT:
+    with torch.autocast(device.type, torch.bfloat16, precision == "bf16"), _STRICT:
         yield

@@ -11,6 +11,7 @@ from cige_fast.images import Images, Pixels, Size, as_range
 from cige_fast.ops.backend import Backend, has_negative
 from cige_fast.ops.checks import as_integer
 from cige_fast.ops.conv import Precision, check_precision
+from cige_fast.ops.lookup import Codebook
 
 FILE, INDEX_FILE = "tokenizer.safetensors", "index.safetensors"  # in a tokenizer's folder
 FORMAT_VERSION = 1
@@ -84,3 +85,13 @@ class Tokenizer(abc.ABC):
         if height % self.stride or width % self.stride:
             raise ValueError(f"size must be a multiple of {self.stride}, not {size!r}")
         return height, width
+
+
+class Quantizer(Tokenizer):
+    """A tokenizer whose ids are the nearest codes to an encoder's latents."""
+
+    codebook: Codebook
+
+    @abc.abstractmethod
+    def traced_latents(self, unit: Tensor, precision: Precision) -> Tensor:
+        """float32 [B, H', W', D] for [B, 3, H, W] images in [0, 1], which autograd can follow."""

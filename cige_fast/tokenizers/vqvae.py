@@ -11,7 +11,9 @@ from cige_fast.images import Pixels, Size
 from cige_fast.ops.backend import Backend
 from cige_fast.ops.conv import Layer, Precision
 from cige_fast.ops.lookup import Codebook
-from cige_fast.tokenizers.protocol import FILE, FORMAT_VERSION, Tokenizer
+from cige_fast.ops.patches import as_patches
+from cige_fast.tokenizers.numerics import fixed_numerics
+from cige_fast.tokenizers.protocol import FILE, FORMAT_VERSION, Quantizer
 
 PATCH = 4  # the encoder reads the image as 4x4 patches of 48 channels
 LATENT_DIM = 64
@@ -33,7 +35,7 @@ def _check_weights(weights: Mapping[str, Tensor]) -> None:
         raise ValueError("the tokenizer's weights must be finite float32")
 
 
-class VQVAE(Tokenizer):
+class VQVAE(Quantizer):
     size = (256, 256)
     stride = 8
 
@@ -69,6 +71,13 @@ class VQVAE(Tokenizer):
         for layer in self.layers:
             values = layer(values, precision, backend)
         return values
+
+    def traced_latents(self, unit: Tensor, precision: Precision) -> Tensor:
+        values = as_patches(unit, PATCH)
+        with fixed_numerics(unit.device, precision):
+            for layer in self.layers:
+                values = layer.traced(values)
+        return values.float()
 
     def encode(self, pixels: Pixels, precision: Precision, backend: Backend) -> Tensor:
         return self.codebook.lookup(self.latents(pixels, precision, backend), backend, check=False)

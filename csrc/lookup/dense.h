@@ -177,11 +177,14 @@ __attribute__((noinline)) void measure_chunk(const Screen& screen, const Probe* 
 }
 
 // Offers the codes of one chunk that may matter, the likeliest first. False past `most` offers.
-template <class Screen>
+template <class Q, class Screen>
 bool offer_chunk(const Screen& screen, const ExactCodes& exact, const Probe& probe, int64_t first,
                  int size, float* measures, float lowest, int64_t most) {
-  Query& query = *probe.query;
-  if (query.reach < 0 || lowest > screen.limit(probe)) return true;
+  Q& query = static_cast<Q&>(*probe.query);
+  const auto current_limit = [&] {  // finite, so that the padding is never offered
+    return std::min(screen.limit(probe), std::numeric_limits<float>::max());
+  };
+  if (query.reach < 0 || lowest > current_limit()) return true;
   // Which vectors of measures hold one at most `limit`: found first, with no branch to mispredict.
   const auto offer_up_to = [&](float limit, bool once) {
     int32_t places[kChunk / kLanes];
@@ -197,19 +200,18 @@ bool offer_chunk(const Screen& screen, const ExactCodes& exact, const Probe& pro
         exact.offer(query, first + i);
         measures[i] = INFINITY;
         if (once || query.reach < 0 || query.offers > most) return;
-        limit = screen.limit(probe);
+        limit = current_limit();
       }
     }
   };
   offer_up_to(lowest, true);
-  if (query.reach >= 0) offer_up_to(screen.limit(probe), false);
+  if (query.reach >= 0) offer_up_to(current_limit(), false);
   return query.offers <= most;
 }
 
 // Finishes the queries that need at most `most` offers in all, and leaves the others in the list.
-template <class Screen>
-void sweep(const Screen& screen, const ExactCodes& exact, std::vector<Query*>& queries,
-           int64_t most) {
+template <class Screen, class Q>
+void sweep(const Screen& screen, const ExactCodes& exact, std::vector<Q*>& queries, int64_t most) {
   static thread_local Buffer<uint32_t> words;
   alignas(64) float measures[kRows * kChunk];
   room(words, queries.size() * screen.depth);
@@ -229,11 +231,11 @@ void sweep(const Screen& screen, const ExactCodes& exact, std::vector<Query*>& q
       measure_chunk(screen, &probes[row], count, first, size, measures, lowest);
       for (int r = 0; r < count; ++r) {
         const Probe probe = probes[row + r];
-        if (offer_chunk(screen, exact, probe, first, size, measures + r * kChunk,
-                        lane_min(lowest[r]), most)) {
+        if (offer_chunk<Q>(screen, exact, probe, first, size, measures + r * kChunk,
+                           lane_min(lowest[r]), most)) {
           probes[kept++] = probe;
         } else {
-          queries.push_back(probe.query);
+          queries.push_back(static_cast<Q*>(probe.query));
         }
       }
     }

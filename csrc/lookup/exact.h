@@ -15,6 +15,13 @@ struct Query {
   int64_t offers = 0;
 };
 
+// A search for the `wanted` nearest codes. Its reach is that of the last of them.
+struct Shortlist : Query {
+  int wanted = 1, count = 0;
+  double distances[kMaxNearest];  // ascending
+  int64_t ids[kMaxNearest];
+};
+
 class ExactCodes {
  public:
   explicit ExactCodes(const CodesInput& in)
@@ -51,10 +58,10 @@ class ExactCodes {
   }
 
   // Starts a search, in 2 * padded doubles of scratch. False if nothing is left to search for.
-  template <class T>
-  bool start(const T* given, double* scratch, Query& query) const {
+  template <class T, class Q>
+  bool start(const T* given, double* scratch, Q& query) const {
     double *latent = scratch, *centred = scratch + padded;
-    query = {latent, centred, 0};
+    static_cast<Query&>(query) = {latent, centred, 0};
     store(latent + padded - kDoubles, Doubles{});
     int64_t broken = 0;
     for (int64_t d = 0; d < dim; ++d) {
@@ -69,13 +76,13 @@ class ExactCodes {
     query.length = norm(centred);
     if (query.length < 1e15) return true;
     query.id = *std::min_element(ids_.begin(), ids_.end());  // all are equally far in float64
+    if constexpr (std::is_same_v<Q, Shortlist>)
+      for (int code = 0; code < query.wanted; ++code) offer(query, code);
     return false;
   }
 
   CIGE_INLINE void offer(Query& query, int64_t code) const {
-    const double distance = floats_.empty()
-                                ? squared_distance(query.latent, &doubles_[code * padded])
-                                : squared_distance(query.latent, &floats_[code * padded]);
+    const double distance = measure(query, code);
     const bool better =
         (distance < query.best) | ((distance == query.best) & (ids_[code] < query.id));
     query.id = better ? ids_[code] : query.id;
@@ -87,6 +94,28 @@ class ExactCodes {
     query.reach = squared < 0 ? -1 : std::sqrt(squared);
   }
 
+  // A code may be offered twice.
+  CIGE_INLINE void offer(Shortlist& list, int64_t code) const {
+    const double distance = measure(list, code);
+    ++list.offers;
+    if (distance > list.best) return;
+    const int64_t id = ids_[code];
+    int place = list.count;
+    while (place && (list.distances[place - 1] > distance ||
+                     (list.distances[place - 1] == distance && list.ids[place - 1] > id)))
+      --place;
+    if (place == list.wanted || (place && list.ids[place - 1] == id)) return;
+    list.count += list.count < list.wanted;
+    double moved_distance = distance;
+    for (int64_t moved = id; place < list.count; ++place) {
+      std::swap(moved, list.ids[place]);
+      std::swap(moved_distance, list.distances[place]);
+    }
+    if (list.count < list.wanted) return;
+    list.best = list.distances[list.count - 1];
+    list.reach = std::sqrt(list.best) * scale_;
+  }
+
   // Costs are rough counts of vector operations; they only choose between exact methods.
   int64_t offer_cost() const { return 100 + 3 * padded / kDoubles; }
 
@@ -94,6 +123,11 @@ class ExactCodes {
 
  private:
   static constexpr int kPatience = 32;
+
+  CIGE_INLINE double measure(const Query& query, int64_t code) const {
+    return floats_.empty() ? squared_distance(query.latent, &doubles_[code * padded])
+                           : squared_distance(query.latent, &floats_[code * padded]);
+  }
 
   double norm(const double* values) const {
     Doubles sum{};

@@ -41,20 +41,21 @@ class Tree {
 
   // Finishes the queries that cost less than `budget`, and leaves the others in the list.
   // Returns the total cost, with `budget` for each of those.
-  int64_t search(const ExactCodes& exact, std::vector<Query*>& queries, int64_t budget) const {
+  template <class Q>
+  int64_t search(const ExactCodes& exact, std::vector<Q*>& queries, int64_t budget) const {
     switch (pairs_) {
       case 2:
-        return Search<2>(*this, exact, budget).run(queries);
+        return Search<2, Q>(*this, exact, budget).run(queries);
       case 4:
-        return Search<4>(*this, exact, budget).run(queries);
+        return Search<4, Q>(*this, exact, budget).run(queries);
       case 6:
-        return Search<6>(*this, exact, budget).run(queries);
+        return Search<6, Q>(*this, exact, budget).run(queries);
       case 8:
-        return Search<8>(*this, exact, budget).run(queries);
+        return Search<8, Q>(*this, exact, budget).run(queries);
       case 12:
-        return Search<12>(*this, exact, budget).run(queries);
+        return Search<12, Q>(*this, exact, budget).run(queries);
       default:
-        return Search<16>(*this, exact, budget).run(queries);
+        return Search<16, Q>(*this, exact, budget).run(queries);
     }
   }
 
@@ -89,7 +90,7 @@ class Tree {
     if (components_ < dim_) to[count - 1] = rounded(std::sqrt(std::max(squared, 0.0)));
   }
 
-  template <int kPairs>
+  template <int kPairs, class Q>
   class Search {
    public:
     Search(const Tree& tree, const ExactCodes& exact, int64_t budget)
@@ -106,7 +107,7 @@ class Tree {
 
     // Each step is a chain of dependent operations. Taking several queries through one step
     // before the next lets the processor overlap their chains.
-    __attribute__((noinline)) int64_t run(std::vector<Query*>& queries) {
+    __attribute__((noinline)) int64_t run(std::vector<Q*>& queries) {
       int64_t total = 0;
       size_t kept = 0;
       for (size_t begin = 0; begin < queries.size(); begin += kGroup) {
@@ -115,8 +116,12 @@ class Tree {
         for (int i = 0; i < count; ++i)
           embed(walks[i], queries[begin + i], to_branches_ + i * slots_);
         for (int i = 0; i < count; ++i) find_home(walks[i]);
-        for (int i = 0; i < count; ++i) guess(walks[i]);
-        for (int i = 0; i < count; ++i) offer(walks[i], walks[i].guess);
+        if constexpr (kSeveral) {
+          for (int i = 0; i < count; ++i) offer_guesses(walks[i]);
+        } else {
+          for (int i = 0; i < count; ++i) guess(walks[i]);
+          for (int i = 0; i < count; ++i) offer(walks[i], walks[i].guess);
+        }
         for (int i = 0; i < count; ++i) {
           if (!finish(walks[i])) queries[kept++] = walks[i].query;
           total += std::min(walks[i].spent, budget_);
@@ -128,10 +133,11 @@ class Tree {
 
    private:
     static constexpr int kGroup = 16;
+    static constexpr bool kSeveral = std::is_same_v<Q, Shortlist>;
     static constexpr int32_t kNever = std::numeric_limits<int32_t>::max();
 
     struct Walk {
-      Query* query;
+      Q* query;
       int32_t* to_branch;  // squared distances, like `limit`
       int32_t point[kPairs];
       int32_t home, guess, limit;
@@ -145,7 +151,7 @@ class Tree {
       Shorts pairs[kPairs];
     };
 
-    CIGE_INLINE void embed(Walk& walk, Query* query, int32_t* to_branch) const {
+    CIGE_INLINE void embed(Walk& walk, Q* query, int32_t* to_branch) const {
       constexpr int kVectors = ceil_div(2 * kPairs, kDoubles);
       Doubles sums[2][kVectors] = {};  // two chains hide the latency
       const double* axes = tree_.axes_.data();
@@ -181,6 +187,40 @@ class Tree {
       walk.guess = first + (lane_min(best) & 255);
     }
 
+    // For a shortlist: offers about as many of the nearest branch's codes as it holds. `guess`
+    // becomes the distance up to which they were offered.
+    CIGE_INLINE void offer_guesses(Walk& walk) const {
+      const Point point(walk);
+      const int32_t first = walk.home * kFan * kFan;
+      const int32_t wanted = walk.query->wanted;
+      for (int i = 0; i < kFan * kFan; i += kLanes) store(bounds_ + i, to_codes(point, first + i));
+      const auto within = [&](int i) {
+        return at_most(load<Ints>(bounds_ + i), splat<Ints>(walk.guess));
+      };
+      const auto set_guess = [&](int32_t level) {  // bisecting a float's bits bisects its logarithm
+        walk.guess = static_cast<int32_t>(load<float>(&level)) - 1;
+      };
+      int32_t level = 0x4EFC0000;  // above every distance, and below 2³¹
+      for (int32_t step = 1 << 27; step >= 1 << 19; step >>= 1) {
+        set_guess(level - step);
+        int count = 0;
+        for (int i = 0; i < kFan * kFan; i += kLanes) count += __builtin_popcount(within(i));
+        level -= count >= wanted ? step : 0;
+      }
+      set_guess(level);
+      int count = 0;
+      for (int i = 0; i < kFan * kFan; i += kLanes)
+        count += list(codes_ + count, within(i), first + i);
+      for (int i = 0; i < count; ++i) offer(walk, codes_[i]);
+    }
+
+    // Which of kLanes codes from `first` on were offered as guesses.
+    static CIGE_INLINE uint32_t guessed(const Walk& walk, int32_t first, Ints distances) {
+      if constexpr (kSeveral)
+        return first / (kFan * kFan) == walk.home ? at_most(distances, splat<Ints>(walk.guess)) : 0;
+      return uint32_t{walk.guess / kLanes == first / kLanes} << walk.guess % kLanes;
+    }
+
     // Offers every other code that is within reach, the likeliest first.
     CIGE_INLINE bool finish(Walk& walk) const {
       const auto afford = [&](int64_t cost) { return (walk.spent += cost) < budget_; };
@@ -213,10 +253,9 @@ class Tree {
       for (int64_t i = 0; i < vectors; ++i) {
         const Ints distances = load<Ints>(bounds + i * kLanes);
         const int32_t first = firsts[i];
-        const uint32_t guessed = walk.guess / kLanes == first / kLanes;
         const uint32_t real =
             at_most(lane_numbers(), splat<Ints>(static_cast<int32_t>(tree_.size_ - 1 - first)));
-        const uint32_t bits = at_most(distances, limit) & real & ~(guessed << walk.guess % kLanes);
+        const uint32_t bits = at_most(distances, limit) & real & ~guessed(walk, first, distances);
         append(bounds + count, bits, distances);
         count += list(codes + count, bits, first);
       }

@@ -12,6 +12,7 @@
 namespace {
 #include "../block_hash.h"
 #include "../conv.h"
+#include "../credit.h"
 #include "../frequency.h"
 #include "../lookup.h"
 #include "../patches.h"
@@ -19,4 +20,4 @@ namespace {
 }  // namespace
 
 extern const Variant variant = {kName,      make_codes, make_filters, patches,
-                                block_hash, frequency,  score};
+                                block_hash, frequency,  score,        credit};

@@ -1,0 +1,62 @@
+"""The k nearest codes of each latent."""
+
+import torch
+from torch import Tensor
+
+from cige_fast.ops import code_geometry
+from cige_fast.ops.backend import buffer, choose, in_float64, kernels, register
+from cige_fast.ops.lookup import Codebook
+
+MAX_K = 32
+
+
+def _measured(latents: Tensor, codebook: Codebook) -> Tensor:
+    latents = in_float64(latents)
+    return code_geometry.unit(latents) if codebook.metric == "cosine" else latents
+
+
+def reference(latents: Tensor, codebook: Codebook, k: int) -> tuple[Tensor, Tensor]:
+    """float64 distances, a few latents at a time."""
+    latents = _measured(latents, codebook)
+    code_ids, order = codebook._ids.to(latents.device).sort()
+    codes = codebook._codes.to(latents.device)[order]
+    ids, squares = code_ids.new_empty(len(latents), k), latents.new_empty(len(latents), k)
+    rows = max(1, 2**20 // len(codes))
+    for start in range(0, len(latents), rows):
+        some = slice(start, start + rows)
+        all_distances = torch.cdist(latents[some], codes, 2, "donot_use_mm_for_euclid_dist")
+        distances, places = all_distances.sort(dim=1, stable=True)
+        ids[some], squares[some] = code_ids[places[:, :k]], distances[:, :k].square()
+    broken = ~latents.isfinite().all(1, keepdim=True)
+    return ids.masked_fill(broken, -1), squares.float().masked_fill(broken, torch.nan)
+
+
+def _empty(latents: Tensor, handle: str, k: int, backend: str) -> tuple[Tensor, Tensor]:
+    shape = latents.shape[0], k
+    return latents.new_empty(shape, dtype=torch.int64), latents.new_empty(shape)
+
+
+def _nearest(latents: Tensor, handle: str, k: int, backend: str) -> tuple[Tensor, Tensor]:
+    """float32 [N, D] -> the ids and squared distances of k distinct codes, the nearest first.
+
+    A latent that is not finite gets -1 and NaN.
+    """
+    codebook, device = Codebook.find(handle), latents.device
+    backend = choose(backend, device)
+    if not len(latents):
+        return _empty(latents, handle, k, backend)
+    if backend == "triton":
+        module = kernels("nearest")
+        codes = codebook.layout(
+            ("nearest", device), lambda: module.Codes(codebook._codes, codebook._ids, device)
+        )
+        return module.nearest(_measured(latents, codebook), codes, k)
+    if backend == "cpp":
+        found = codebook._layout("cpp", device).nearest(buffer(latents), k, torch.get_num_threads())
+        ids, distances = map(torch.from_numpy, found)
+    else:
+        ids, distances = reference(latents, codebook, k)
+    return ids.to(device), distances.to(device)
+
+
+nearest = register("nearest", _nearest, _empty)

@@ -1,0 +1,63 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import cige_fast as cige
+from cige_fast.images import Pixels
+from cige_fast.ops.nearest import nearest
+from tests.inputs import HARD, codes_and_latents
+
+
+def assert_nearest(on, codes, latents, k, metric="l2"):
+    codebook = cige.Codebook(codes, metric)
+    k = min(k, codebook.distinct)
+    ids, squares = (part.cpu() for part in nearest(on(latents), codebook.handle, k, on.backend))
+    latents, codes = latents.double(), codes.double()
+    if metric == "cosine":
+        latents, codes = (
+            torch.nan_to_num(x / x.norm(dim=1, keepdim=True)) for x in (latents, codes)
+        )
+    distances = torch.cdist(latents, codes, 2, "donot_use_mm_for_euclid_dist").square()
+    groups = codes.unique(dim=0, return_inverse=True)[1]
+    repeated = (groups[:, None] == groups).tril(-1).any(1)
+    best = distances.masked_fill(repeated, torch.inf).sort(1)[0][:, :k]
+    found = distances.gather(1, ids)
+    assert not repeated[ids].any() and (ids.sort(1)[0].diff(dim=1) > 0).all()
+    torch.testing.assert_close(found, best, rtol=1e-9, atol=1e-28 * (metric == "cosine"))
+    torch.testing.assert_close(squares, found.float(), rtol=1e-6, atol=1e-28)
+
+
+def test_property(on):
+    @settings(max_examples=6 if on.interpreted else 10 if on.backend == "reference" else 80)
+    @given(
+        st.sampled_from(["gaussian", "low rank", *HARD]),
+        st.integers(1, 100 if on.interpreted else 2500),
+        st.sampled_from([2, 33]) if on.backend == "triton" else st.integers(1, 70),
+        st.sampled_from([1, 2, 5, 16, 32]),
+        st.sampled_from(["l2", "cosine"]),
+    )
+    def check(kind, size, dim, k, metric):
+        assert_nearest(on, *codes_and_latents(kind, size, dim, 37), k, metric)
+
+    check()
+
+
+def test_real_latents(on, reward, photos):
+    pixels = Pixels(torch.from_numpy(photos).permute(0, 3, 1, 2), 0, 255)
+    latents = reward.tokenizer.latents(pixels).view(-1, 64)[::37]
+    codes = reward.tokenizer.weights["codebook"]
+    assert_nearest(
+        on, codes[:130] if on.interpreted else codes, latents[: 32 if on.interpreted else None], 16
+    )
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_broken_latent_is_flagged_alone(on, bad):
+    codes, latents = codes_and_latents("gaussian", 20, 2, 3)
+    latents[1, 0] = bad
+    codebook = cige.Codebook(codes)
+    ids, squares = nearest(on(latents), codebook.handle, 4, on.backend)
+    assert (ids[1] == -1).all() and squares[1].isnan().all()
+    assert ids[::2, 0].tolist() == codebook.lookup(latents[::2]).tolist()
+    assert nearest(on(latents[:0]), codebook.handle, 4, on.backend)[0].shape == (0, 4)
