@@ -121,6 +121,13 @@ class Images:
             values = torch.cat([part.values for part in parts])
             yield Pixels(values, parts[0].low, parts[0].span)
 
+    def unresized(self, device: torch.device) -> Iterator[Pixels]:
+        """The images in order, a bounded number at a time, as they are."""
+        if isinstance(self._items, Tensor):
+            yield from self.chunks((self._items.shape[2], self._items.shape[3]), device, "auto")
+        else:
+            yield from (self._pixels(self._item(number), device) for number in range(self.count))
+
     def explain(self) -> None:
         """Raises the error for the first image whose values made its score NaN, if there is one."""
         low, high = self._range

@@ -1,8 +1,10 @@
-"""Confidence intervals and tests for means of per-image scores, by the studentised bootstrap."""
+"""Confidence intervals and tests for means of scores."""
 
 from typing import NamedTuple
 
 import numpy as np
+
+from cige_fast.extras import require
 
 LEVEL = 0.95
 
@@ -16,7 +18,7 @@ class Estimate(NamedTuple):
 def bootstrap(
     values: np.ndarray, bounds: tuple[float, float], resamples: int, seed: int = 0
 ) -> Estimate:
-    """The mean of values that lie within `bounds`."""
+    """The mean of values that lie within `bounds`, by the studentised bootstrap."""
     values = np.asarray(values, np.float64)
     count, mean = len(values), float(values.mean())
     if values.min() == values.max():
@@ -35,3 +37,12 @@ def bootstrap(
     )
     p_value = (1 + np.count_nonzero(np.abs(pivot) >= abs(mean) / spread)) / (1 + resamples)
     return Estimate(mean, (float(low), float(high)), float(p_value))
+
+
+def t_interval(values: np.ndarray) -> tuple[float, float] | None:
+    """Student's interval for the mean of a few values, such as one for each seed."""
+    if len(values) < 2:
+        return None
+    quantile = require("scipy.special", "metrics").stdtrit(len(values) - 1, (1 + LEVEL) / 2)
+    margin = quantile * values.std(ddof=1) / len(values) ** 0.5
+    return float(values.mean() - margin), float(values.mean() + margin)

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,16 @@ from torch import Tensor
 PathLike = str | os.PathLike[str]
 
 
+def temporary_name(folder: Path) -> Path:
+    return folder / f".{uuid.uuid4().hex}.tmp"
+
+
+def remove_temporaries(folder: Path) -> None:
+    """Those that a killed process left."""
+    for left in folder.glob(f".{'[0-9a-f]' * 32}.tmp"):
+        shutil.rmtree(left) if left.is_dir() else left.unlink()
+
+
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """A temporary path, which takes the place of `path` if the block finishes."""
@@ -24,7 +35,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
     if target.exists() and not target.is_file():
         raise ValueError(f"cannot write {path}: it is not a regular file")
     target.parent.mkdir(parents=True, exist_ok=True)
-    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    temporary = temporary_name(target.parent)
     try:
         temporary.touch()
         mode = (target if target.exists() else temporary).stat().st_mode
@@ -62,6 +73,16 @@ def digest(tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> str:
     for array in arrays.values():
         total.update(array.data)
     return total.hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def folder_digests(folder: Path) -> dict[str, str]:
+    files = (path for path in sorted(folder.iterdir()) if not path.name.startswith("."))
+    return {path.name: file_digest(path) for path in files}
 
 
 def save(

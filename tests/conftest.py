@@ -1,4 +1,7 @@
+import functools
+import json
 import os
+import re
 import subprocess
 import sys
 
@@ -11,8 +14,10 @@ if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 
 import cige_fast as cige  # noqa: E402
+from cige_fast.cli import main  # noqa: E402
 from cige_fast.cli.demo import sample_photos  # noqa: E402
 from cige_fast.ops.backend import cpp  # noqa: E402
+from tests import small_models  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -82,5 +87,25 @@ def torchrun():
         return subprocess.run(
             command, stdout=subprocess.PIPE, text=True, env=environment, timeout=200
         )
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def small_model(tmp_path_factory):
+    """The folder of a small model of some kind."""
+    return functools.cache(lambda kind: small_models.write(kind, tmp_path_factory.mktemp(kind)))
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `cige` on the CPU. Gives its JSON, or with `fails` checks its message."""
+
+    def run(*arguments, fails=None):
+        capsys.readouterr()
+        status = main([*map(str, arguments), "--device", "cpu"])
+        out, errors = capsys.readouterr()
+        assert status == (fails is not None) and re.search(fails or "", errors), errors
+        return json.loads(out) if "--json" in arguments and not fails else out
 
     return run

@@ -2,27 +2,30 @@
 
 import argparse
 import collections
+import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from cige_fast.cli import ranks
+from cige_fast import ranks
+from cige_fast.batches import BATCH
+from cige_fast.metrics.backbones import INCEPTION, Backbone, load_backbone
 from cige_fast.ops.backend import Backend
 from cige_fast.ops.conv import Precision
 from cige_fast.ops.score import FORMS
 from cige_fast.reward import Reward
+from cige_fast.settings import Settings
 from cige_fast.sources import Item
 from cige_fast.tokenizers import Tokenizer
 
-T = TypeVar("T")
+T, S = TypeVar("T"), TypeVar("S", bound=Settings)
 Commands = Any  # what `add_subparsers` returns has no public name
-BATCH = 16
 
 
 def add_actions(commands: Commands, name: str, summary: str) -> Commands:
@@ -59,11 +62,53 @@ def add_tokenizer_options(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
 
 
-def add_reward_options(parser: argparse.ArgumentParser) -> None:
+def add_reward_options(parser: argparse.ArgumentParser, tf: str | None = "count") -> None:
     parser.add_argument("--index", metavar="FILE", help="default: the tokenizer's own")
     parser.add_argument("--beta", type=float, default=0.25, help="default: 0.25")
-    parser.add_argument("--tf", choices=FORMS, default="count", help="default: count")
+    if tf:
+        parser.add_argument("--tf", choices=FORMS, default=tf, help=f"default: {tf}")
     add_tokenizer_options(parser)
+
+
+def add_backbone_options(
+    parser: argparse.ArgumentParser, default: str = INCEPTION, size: int | None = None
+) -> None:
+    parser.add_argument(
+        "--backbone", default=default,
+        help=f"{INCEPTION}, a file of its weights, or a transformers model; default: {default}",
+    )  # fmt: skip
+    parser.add_argument(
+        "--backbone-size", type=int, help=f"for a transformers model; default: {size or 224}"
+    )
+    parser.set_defaults(usual_size=size)
+
+
+def make_backbone(args: argparse.Namespace) -> Backbone:
+    inception = args.backbone == INCEPTION or os.path.isfile(args.backbone)
+    size = args.usual_size if args.backbone_size is None and not inception else args.backbone_size
+    return load_backbone(args.backbone, size, args.device)
+
+
+def add_settings(
+    parser: argparse.ArgumentParser, *kinds: type[Settings], defaults: Mapping[str, Any] = {}
+) -> None:
+    """An option for each setting. Only those that are given appear in the arguments."""
+    for field in (field for kind in kinds for field in dataclasses.fields(kind)):  # type: ignore[arg-type]
+        choices = get_args(field.type) if get_origin(field.type) is Literal else None
+        default = defaults.get(field.name, field.default)
+        parser.add_argument(
+            "--" + field.name.replace("_", "-"),
+            type=str if choices else (get_args(field.type) or [field.type])[0],  # type: ignore[arg-type]
+            choices=choices,
+            default=argparse.SUPPRESS,
+            help=field.metadata["about"] + ("" if default is None else f"; default: {default}"),
+        )
+
+
+def make_settings(kind: type[S], args: argparse.Namespace, defaults: Mapping[str, Any] = {}) -> S:
+    given = {**defaults, **vars(args)}
+    names = (field.name for field in dataclasses.fields(kind))  # type: ignore[arg-type]
+    return kind(**{name: given[name] for name in names if name in given})
 
 
 def make_reward(args: argparse.Namespace) -> Reward:

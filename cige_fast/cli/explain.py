@@ -5,16 +5,15 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
+from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from cige_fast import storage
 from cige_fast.cli.common import Commands, add_reward_options, make_reward
+from cige_fast.figures import check_picture, save_picture
 from cige_fast.files import read_image
 
 SIDE, MARGIN = 512, 32
 TINT = np.array([255, 0, 160])
-MARK = "cige_fast"  # a text chunk of the PNG, which holds the signature
 
 
 def add_command(commands: Commands) -> None:
@@ -38,14 +37,7 @@ def _tinted(pixels: np.ndarray, agreement: Tensor) -> Image.Image:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.output.suffix.lower() != ".png":
-        raise ValueError(f"--output must end in .png, not {args.output.name}")
-    if args.output.exists():
-        with Image.open(args.output, formats=["PNG"]) as old:
-            if MARK not in old.info:
-                raise FileExistsError(
-                    f"{args.output} exists and is another picture; choose another name"
-                )
+    check_picture(args.output)
     pair, reward = [read_image(args.generated), read_image(args.reference)], make_reward(args)
     score, maps = float(reward(pair[:1], pair[1:])), reward.agreement(pair[:1], pair[1:])
     sheet = Image.new("RGB", (2 * SIDE + 8, SIDE + MARGIN), "white")
@@ -56,8 +48,5 @@ def run(args: argparse.Namespace) -> None:
     for left, pixels, agreement, label in zip((0, SIDE + 8), pair, maps, labels, strict=True):
         sheet.paste(_tinted(pixels, agreement[0]), (left, MARGIN))
         ImageDraw.Draw(sheet).text((left + 4, 8), label, "black", ImageFont.load_default(15))
-    notes = PngImagePlugin.PngInfo()
-    notes.add_text(MARK, reward.signature)
-    with storage.replacing(args.output) as temporary:
-        sheet.save(temporary, "PNG", pnginfo=notes)
+    save_picture(sheet, args.output, reward.signature)
     print(f"wrote {args.output}: CIGE {score:.4f}", file=sys.stderr)

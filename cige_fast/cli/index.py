@@ -11,8 +11,7 @@ from pathlib import Path
 
 import torch
 
-from cige_fast import storage
-from cige_fast.cli import ranks
+from cige_fast import ranks, storage
 from cige_fast.cli.common import Commands, add_actions, add_tokenizer_options, tokenized
 from cige_fast.index import Index, build
 from cige_fast.index.table import FORMAT_VERSION, check_corpus

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cige_fast import storage
-from cige_fast.cli import ranks
+from cige_fast import ranks, storage
 from cige_fast.cli.common import Commands, add_reward_options, make_reward, score_pairs
 from cige_fast.sources import Item, manifest, pair_images
 from cige_fast.statistics import LEVEL, bootstrap

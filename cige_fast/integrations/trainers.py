@@ -1,7 +1,8 @@
 """Plain, thread-safe reward functions in the form that each RL trainer calls.
 
 Each takes a `Bank` or its file, and optionally the `Reward` to score with. A sample's references
-are those under its prompt or, with `key`, under that field of its metadata.
+are those under its prompt or, with `key`, under that field of its metadata. Those that score
+pictures take a `physical.Scorer` in place of the bank too, which needs no references.
 """
 
 import functools
@@ -14,13 +15,26 @@ from torch import Tensor
 
 from cige_fast.bank import Bank
 from cige_fast.index import Index
+from cige_fast.physical import Scorer
 from cige_fast.reward import Reward
 from cige_fast.scoring import score_tokens
 from cige_fast.storage import PathLike
 
+Source = Bank | PathLike | Scorer
+
 
 def _opened(bank: Bank | PathLike) -> Bank:
     return bank if isinstance(bank, Bank) else Bank.load(bank)
+
+
+def _scoring(source: Source, reward: Reward | None) -> Callable[[Any, Callable[[], Any]], Tensor]:
+    """Scores images, and asks for their keys if it needs them."""
+    if isinstance(source, Scorer):
+        if reward is not None:
+            raise ValueError("reward is for a bank, and a Scorer takes none")
+        return lambda images, _: source(images)
+    references, score = _opened(source), reward or Reward()
+    return lambda images, keys: score(images, references[keys()])
 
 
 def _field(record: Mapping[str, Any], key: str) -> Any:
@@ -30,50 +44,52 @@ def _field(record: Mapping[str, Any], key: str) -> Any:
 
 
 def ddpo(
-    bank: Bank | PathLike, reward: Reward | None = None, key: str | None = None
+    bank: Source, reward: Reward | None = None, key: str | None = None
 ) -> Callable[..., tuple[np.ndarray, dict]]:
     """For ddpo-pytorch: `(images, prompts, metadata) -> (scores, {})`."""
-    references, score = _opened(bank), reward or Reward()
+    score = _scoring(bank, reward)
 
     def cige(
         images: Any, prompts: Sequence[str], metadata: Sequence[Mapping[str, Any]]
     ) -> tuple[np.ndarray, dict]:
-        keys = prompts if key is None else [_field(record, key) for record in metadata]
-        return score(images, references[keys]).numpy(force=True), {}
+        scores = score(
+            images, lambda: prompts if key is None else [_field(one, key) for one in metadata]
+        )
+        return scores.numpy(force=True), {}
 
     return cige
 
 
 def flow_grpo(
-    bank: Bank | PathLike, reward: Reward | None = None, key: str | None = None
+    bank: Source, reward: Reward | None = None, key: str | None = None
 ) -> Callable[..., Any]:
     """For flow_grpo and DiffusionNFT: a factory for their table of rewards."""
 
     def factory(
         device: torch.device | str,
     ) -> Callable[..., Any]:  # they look for this argument's name
-        return ddpo(bank, reward or Reward(device=device), key)
+        return ddpo(
+            bank, reward if isinstance(bank, Scorer) else reward or Reward(device=device), key
+        )
 
     return factory
 
 
-def rlcm(
-    bank: Bank | PathLike, reward: Reward | None = None
-) -> Callable[[Any, Sequence[str]], Tensor]:
+def rlcm(bank: Source, reward: Reward | None = None) -> Callable[[Any, Sequence[str]], Tensor]:
     """For RLCM: `(images, prompts) -> tensor`."""
-    references, score = _opened(bank), reward or Reward()
+    score = _scoring(bank, reward)
 
     def cige(images: Any, prompts: Sequence[str]) -> Tensor:
-        return score(images, references[prompts])
+        return score(images, lambda: prompts)
 
     return cige
 
 
 def verl(
-    bank: Bank | PathLike, reward: Reward | None = None, key: str | None = None
+    bank: Source, reward: Reward | None = None, key: str | None = None
 ) -> Callable[..., float]:
     """For verl's visual reward manager. The key is `ground_truth`, or `key` of `extra_info`."""
-    references, score = _opened(bank), reward or Reward()
+    score = _scoring(bank, reward)
 
     def compute_score(
         data_source: Any,
@@ -82,8 +98,10 @@ def verl(
         extra_info: Mapping[str, Any] | None = None,
         **_: Any,
     ) -> float:
-        name = ground_truth if key is None else _field(extra_info or {}, key)
-        return float(score([solution_image], references[[name]]))
+        def keys() -> list[Any]:
+            return [ground_truth if key is None else _field(extra_info or {}, key)]
+
+        return float(score([solution_image], keys))
 
     return compute_score
 
@@ -99,17 +117,17 @@ def _prompt_text(prompt: Any) -> Any:
 
 
 def trl(
-    bank: Bank | PathLike, reward: Reward | None = None, key: str | None = None
+    bank: Source, reward: Reward | None = None, key: str | None = None
 ) -> Callable[..., list[float]]:
     """For TRL-style GRPO on pictures: `(prompts=, images=, **columns) -> list`."""
-    references, score = _opened(bank), reward or Reward()
+    score = _scoring(bank, reward)
 
     def cige(prompts: Sequence[Any], images: Any = None, **columns: Any) -> list[float]:
         if images is None:
             raise ValueError(
                 "the trainer passed no images; to score completion_ids, use trl_tokens"
             )
-        return score(images, references[_trl_keys(prompts, columns, key)]).tolist()
+        return score(images, lambda: _trl_keys(prompts, columns, key)).tolist()
 
     return cige
 

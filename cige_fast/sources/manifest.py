@@ -18,8 +18,8 @@ def _column(name: str) -> str:
     return name.strip().lower()
 
 
-def _json_rows(path: Path, text: str) -> Iterator[tuple[int, Row]]:
-    for number, line in enumerate(io.StringIO(text, None), 1):
+def _json_rows(path: Path, content: str) -> Iterator[tuple[int, Row]]:
+    for number, line in enumerate(io.StringIO(content, None), 1):
         if line.strip():
             try:
                 yield number, {_column(name): value for name, value in json.loads(line).items()}
@@ -29,9 +29,9 @@ def _json_rows(path: Path, text: str) -> Iterator[tuple[int, Row]]:
                 ) from error
 
 
-def _csv_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[tuple[int, Row]]:
+def _csv_rows(path: Path, content: str, required: Sequence[str]) -> Iterator[tuple[int, Row]]:
     """The header is the first line that has the required columns, under any usual separator."""
-    lines = io.StringIO(text, "").readlines()
+    lines = io.StringIO(content, "").readlines()
     headers = (
         (
             number,
@@ -65,15 +65,21 @@ def _csv_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[tuple[
             yield number, {name: cells[i] if i < len(cells) else "" for i, name in enumerate(names)}
 
 
-def rows(path: Path, required: Sequence[str]) -> Iterator[tuple[str, Row]]:
-    """Each row by lower-case column name, with its place for messages."""
+def contents(path: Path) -> bytes:
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{path} is larger than a manifest's limit of {MAX_BYTES:,} bytes")
-    data = path.read_bytes()
+    return path.read_bytes()
+
+
+def rows(path: Path, required: Sequence[str]) -> Iterator[tuple[str, Row]]:
+    """Each row by lower-case column name, with its place for messages."""
+    data = contents(path)
     try:
-        text = data.decode(json.detect_encoding(data))
-        is_json = path.suffix.lower() in _JSON or text.lstrip().startswith("{")
-        for number, row in _json_rows(path, text) if is_json else _csv_rows(path, text, required):
+        content = data.decode(json.detect_encoding(data))
+        is_json = path.suffix.lower() in _JSON or content.lstrip().startswith("{")
+        for number, row in (
+            _json_rows(path, content) if is_json else _csv_rows(path, content, required)
+        ):
             yield f"{path}, line {number}", row
     except UnicodeDecodeError as error:
         raise ValueError(
@@ -83,17 +89,17 @@ def rows(path: Path, required: Sequence[str]) -> Iterator[tuple[str, Row]]:
         raise ValueError(f"{path} is not a CSV file: {error}") from error
 
 
-def _text(place: str, column: str, value: Any) -> str:
+def text(place: str, column: str, value: Any) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int) or value == "":
         raise ValueError(f"{place}: {column} must be a text, not {value!r}")
     return str(value)
 
 
-def _files(path: Path, place: str, row: Row, column: str) -> list[Path]:
+def files_in(path: Path, place: str, row: Row, column: str) -> list[Path]:
     """A cell's file, or a JSON list of files. Relative paths start at the manifest."""
     cell = row.get(column)
     files = [
-        path.parent / Path(_text(place, column, value).replace("\\", "/")).expanduser()
+        path.parent / Path(text(place, column, value).replace("\\", "/")).expanduser()
         for value in (cell if isinstance(cell, list) and cell else [cell])
     ]
     for file in files:
@@ -106,22 +112,22 @@ def keyed_images(path: Path) -> Iterator[tuple[str, Path]]:
     """The `image` column, under `key`, `id` or `prompt`, or else under the path as written."""
     for place, row in rows(path, ["image"]):
         column = next((name for name in ("key", "id", "prompt") if name in row), "image")
-        for file in _files(path, place, row, "image"):
-            yield _text(place, column, row[column]), file
+        for file in files_in(path, place, row, "image"):
+            yield text(place, column, row[column]), file
 
 
 def pairs(path: Path) -> dict[str, tuple[Path, list[Path]]]:
     """By `generated` without its extension. Rows that repeat it add references."""
     found: dict[str, tuple[Path, list[Path]]] = {}
     for place, row in rows(path, ["generated", "reference"]):
-        name = os.path.splitext(_text(place, "generated", row.get("generated")).replace("\\", "/"))[
+        name = os.path.splitext(text(place, "generated", row.get("generated")).replace("\\", "/"))[
             0
         ]
-        [generated] = _files(path, place, row, "generated")
+        [generated] = files_in(path, place, row, "generated")
         first, references = found.setdefault(name, (generated, []))
         if first != generated:
             raise ValueError(f"{place}: two images are named {name!r}: {first} and {generated}")
-        references += _files(path, place, row, "reference")
+        references += files_in(path, place, row, "reference")
     if not found:
         raise ValueError(f"no pairs in {path}")
     return found

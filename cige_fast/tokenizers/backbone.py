@@ -1,7 +1,5 @@
 """A semantic tokenizer: k-means on the patch features of a pretrained transformers backbone."""
 
-import hashlib
-import inspect
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from tqdm import tqdm, trange
 
-from cige_fast import storage
+from cige_fast import pretrained, storage
 from cige_fast.extras import require
 from cige_fast.images import Images
 from cige_fast.ops.checks import as_integer
@@ -38,10 +36,7 @@ class PatchFeatures(nn.Module):
         self.model = getattr(self.model, "vision_model", self.model)
         self.register_buffer("mean", torch.tensor(mean).view(3, 1, 1))
         self.register_buffer("std", torch.tensor(std).view(3, 1, 1))
-        any_size = "interpolate_pos_encoding"
-        self.options = (
-            {any_size: True} if any_size in inspect.signature(self.model.forward).parameters else {}
-        )
+        self.options = pretrained.any_size(self.model)
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.model(
@@ -70,15 +65,6 @@ def kmeans(points: Tensor, size: int, seed: int) -> Tensor:
     return centres
 
 
-def _digest_files(folder: Path) -> dict[str, str]:
-    digests = {}
-    for path in sorted(folder.iterdir()):
-        if not path.name.startswith("."):
-            with path.open("rb") as file:
-                digests[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return digests
-
-
 def fit(
     images: Sequence[Any],
     name: str,
@@ -90,15 +76,9 @@ def fit(
 ) -> None:
     """Writes a tokenizer to a new folder, with its own copy of the backbone."""
     as_integer(codebook_size, "codebook_size", 2, MAX_FEATURES)
-    processors = require("transformers.image_processing_base", "tokenizers").ImageProcessingMixin
-    processor = processors.get_image_processor_dict(name)[0]
-    settings = {
-        "family": FAMILY,
-        "size": size,
-        "mean": processor["image_mean"],
-        "std": processor["image_std"],
-    }
-    encoder = PatchFeatures(name, settings["mean"], settings["std"])
+    mean, std = pretrained.normalisation(name, "tokenizers")
+    settings: dict[str, Any] = {"family": FAMILY, "size": size, "mean": mean, "std": std}
+    encoder = PatchFeatures(name, mean, std)
     runner = EncoderTokenizer(encoder, torch.ones(1, 1), input_range=(0, 1), size=size)
 
     generator, features = torch.Generator().manual_seed(seed), []
@@ -121,14 +101,14 @@ def fit(
         )
     codebook = kmeans(points, codebook_size, seed).cpu()
     encoder.model.save_pretrained(folder / FAMILY)
-    settings["files"] = _digest_files(folder / FAMILY)
+    settings["files"] = storage.folder_digests(folder / FAMILY)
     storage.save(folder / FILE, "tokenizer", FORMAT_VERSION, {"codebook": codebook}, settings)
 
 
 def load_backbone(
     folder: Path, tensors: Mapping[str, Tensor], settings: Mapping[str, Any], digest: str
 ) -> EncoderTokenizer:
-    if _digest_files(folder / FAMILY) != settings["files"]:
+    if storage.folder_digests(folder / FAMILY) != settings["files"]:
         raise ValueError(f"{folder / FAMILY} is not the backbone that this tokenizer was fitted on")
     encoder = PatchFeatures(folder / FAMILY, settings["mean"], settings["std"])
     tokenizer = EncoderTokenizer(

@@ -1,0 +1,111 @@
+"""CLIPScore, R-precision and Positional Alignment, from a model that embeds images and texts."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cige_fast import pretrained
+from cige_fast.batches import in_runs
+from cige_fast.extras import require
+from cige_fast.metrics import words
+from cige_fast.tokenizers.numerics import fixed_numerics
+
+CLIP = "openai/clip-vit-base-patch32"
+CANDIDATES = 100
+PREFERENCE = 0.6
+Captions = Sequence[Sequence[str]]  # one or more for each image
+
+
+class Clip:
+    """Unit-length embeddings on the CPU. Each distinct text is embedded once."""
+
+    def __init__(self, source: str, device: torch.device) -> None:
+        model = pretrained.load("AutoModel", source, "metrics")
+        if not hasattr(model, "get_text_features"):
+            raise ValueError(f"{source} is not a model of images and texts, such as CLIP")
+        self.model, self.device = pretrained.for_inference(model, device), device
+        self.processor = require("transformers", "metrics").AutoProcessor.from_pretrained(source)
+        self.name, self.scale = pretrained.identity(source), float(model.logit_scale.exp())
+        self._texts: dict[str, Tensor] = {}
+
+    def __call__(self, images: Sequence[np.ndarray]) -> Tensor:
+        inputs = self.processor.image_processor(pretrained.as_pil(images), return_tensors="pt")
+        with fixed_numerics(self.device, "fp32"):
+            output = self.model.get_image_features(**inputs.to(self.device))
+        return F.normalize(output.pooler_output).cpu()
+
+    def texts(self, texts: Sequence[str]) -> Tensor:
+        new = sorted(set(texts) - self._texts.keys(), key=lambda text: (len(text), text))
+        for some in in_runs(new, 128):
+            inputs = pretrained.tokenized(self.model, self.processor.tokenizer, some)
+            with fixed_numerics(self.device, "fp32"):
+                output = self.model.get_text_features(**inputs.to(self.device))
+            self._texts.update(zip(some, F.normalize(output.pooler_output).cpu(), strict=True))
+        return torch.stack([self._texts[text] for text in texts])
+
+
+def _by_image(values: Tensor, captions: Captions) -> Tensor:
+    return torch.stack([part.mean() for part in values.double().split(list(map(len, captions)))])
+
+
+def _flat(captions: Captions) -> tuple[list[int], list[str]]:
+    owners = [number for number, own in enumerate(captions) for _ in own]
+    return owners, [text for own in captions for text in own]
+
+
+def clip_scores(clip: Clip, images: Tensor, captions: Captions) -> Tensor:
+    """For each image's embedding, the mean over its captions of 100 · max(cosine, 0)."""
+    owners, texts = _flat(captions)
+    return _by_image(100 * (images[owners] * clip.texts(texts)).sum(1).clamp_min(0), captions)
+
+
+def check_pool(captions: Captions, pool: Sequence[str]) -> None:
+    if (others := len(pool) - max(len(set(own)) for own in captions)) < CANDIDATES - 1:
+        raise ValueError(
+            f"R-precision needs {CANDIDATES - 1} captions of other images, and there are {others}"
+        )
+
+
+def r_precision(
+    clip: Clip, images: Tensor, captions: Captions, pool: Sequence[str], seed: int
+) -> float:
+    """The percentage of true captions that beat 99 others, drawn from the pool. A tie loses."""
+    check_pool(captions, pool)
+    rng, places = np.random.default_rng(seed), {text: place for place, text in enumerate(pool)}
+    owners, texts = _flat(captions)
+    rows = []
+    for owner, text in zip(owners, texts, strict=True):
+        own = [places[other] for other in set(captions[owner])]
+        drawn = rng.choice(len(pool), CANDIDATES - 1 + len(own), replace=False)
+        rows.append([places[text], *drawn[~np.isin(drawn, own)][: CANDIDATES - 1]])
+    used, choices = torch.tensor(rows).unique(return_inverse=True)
+    embedded, wins = clip.texts([pool[place] for place in used.tolist()]), []
+    for some, image in zip(choices.split(64), images[owners].split(64), strict=True):
+        cosines = (embedded[some] * image[:, None]).sum(2)
+        wins.append(cosines[:, 0] > cosines[:, 1:].amax(1))
+    return 100 * float(_by_image(torch.cat(wins), captions).mean())
+
+
+def position_cases(captions: Captions) -> list[tuple[int, str, str, str]]:
+    """(image, word, caption, the caption with that word swapped)."""
+    return [
+        (owner, word, text, swapped)
+        for owner, text in zip(*_flat(captions), strict=True)
+        for word, swapped in words.swapped_positions(text).items()
+    ]
+
+
+def positional_alignment(clip: Clip, images: Tensor, captions: Captions) -> dict[str, float]:
+    """By word, the percentage of images that give their caption a probability above PREFERENCE."""
+    owners, names, true, swapped = zip(*position_cases(captions), strict=True)
+    gaps = clip.scale * (images[list(owners)] * (clip.texts(true) - clip.texts(swapped))).sum(1)
+    hits = defaultdict(list)
+    for word, gap in zip(names, gaps.tolist(), strict=True):
+        hits[word].append(100 * (gap > math.log(PREFERENCE / (1 - PREFERENCE))))
+    return {word: fmean(hits[word]) for word in sorted(hits)}

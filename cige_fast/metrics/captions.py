@@ -1,0 +1,141 @@
+"""The captions and object counts of generated images, from COCO's format or a manifest."""
+
+import json
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cige_fast.files import EXTENSIONS
+from cige_fast.metrics import words
+from cige_fast.sources import Named, manifest
+
+
+@dataclass
+class Prompt:
+    """What one image should show. Counts that are given replace those in its captions."""
+
+    captions: list[str] = field(default_factory=list)
+    counts: dict[str, int] | None = None
+
+    def classes(self) -> set[str]:
+        if not self.captions:
+            return {name for name, count in (self.counts or {}).items() if count}
+        return set().union(*map(words.named_classes, self.captions))
+
+    def stated_counts(self) -> list[dict[str, int]]:
+        stated = map(words.stated_counts, self.captions) if self.counts is None else [self.counts]
+        return [counts for counts in stated if counts]
+
+
+def read_prompts(path: Path, images: Named) -> tuple[list[Prompt], list[str]]:
+    """Each image's prompt, and all the distinct captions in the file."""
+    tables = _manifest(path) if path.suffix.lower() in manifest.EXTENSIONS else _coco(path)
+    readings = {
+        by: [_find(table, name, item) for name, item in images] for by, table in tables.items()
+    }
+    whole = {by: found for by, found in readings.items() if None not in found}
+    if not whole:
+        found = min(readings.values(), key=lambda found: found.count(None))
+        raise ValueError(f"{path} says nothing of the image {images[found.index(None)][1]}")
+    by, prompts = next(iter(whole.items()))
+    if by == "image id" and whole.get("caption id", prompts) != prompts:
+        raise ValueError(
+            f"the images' names could be image ids or caption ids of {path}; name them by "
+            "file_name, or list them in a manifest"
+        )
+    captions = {text for prompt in tables[by].values() for text in prompt.captions}
+    return [prompt for prompt in prompts if prompt], sorted(captions)
+
+
+def texts_of(prompts: Sequence[Prompt], images: Named) -> list[list[str]]:
+    for prompt, (_, image) in zip(prompts, images, strict=True):
+        if not prompt.captions:
+            raise ValueError(f"there is no caption for the image {image}")
+    return [prompt.captions for prompt in prompts]
+
+
+def _name(text: str) -> str:
+    return unicodedata.normalize("NFC", text.replace("\\", "/").removeprefix("./"))
+
+
+def _find(table: Mapping[Any, Prompt], name: str, item: Any) -> Prompt | None:
+    keys: list[Any] = [name]
+    if isinstance(item, Path):
+        keys = [item.resolve(), name, _name(item.stem)]
+    if keys[-1].isdecimal():
+        keys.append(int(keys[-1]))
+    return next((table[key] for key in keys if key in table), None)
+
+
+def _caption(place: str, value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError(f"{place}: a caption must be a text, not {value!r}")
+    return " ".join(value.split())
+
+
+def _class(place: str, label: str) -> str:
+    if (name := words.class_of(label)) is None:
+        raise ValueError(f"{place}: {label!r} is not one of COCO's classes")
+    return name
+
+
+def _manifest(path: Path) -> dict[str, dict[Any, Prompt]]:
+    """A row's image is a path from the manifest, or else the name of a generated image."""
+    table: dict[Any, Prompt] = {}
+    for place, row in manifest.rows(path, ["image"]):
+        cell = _name(manifest.text(place, "image", row.get("image")))
+        file = path.parent / Path(cell).expanduser()
+        stem, extension = os.path.splitext(cell)
+        name = stem if extension.lower() in EXTENSIONS else cell
+        prompt = table.setdefault(file.resolve() if file.is_file() else name, Prompt())
+        if file.is_file():  # generated images may be named after the listed ones
+            table.setdefault(name, prompt)
+        if counts := row.get("counts"):
+            try:
+                given = (json.loads(counts) if isinstance(counts, str) else counts).items()
+                assert all(type(count) is int and count >= 0 for _, count in given)
+            except (AssertionError, AttributeError, ValueError):
+                raise ValueError(
+                    f'{place}: counts must be like {{"dog": 2}}, not {counts}'
+                ) from None
+            prompt.counts = {_class(place, label): count for label, count in given}
+        cell = row.get("caption", row.get("prompt"))
+        if cell or not counts:
+            texts = cell if isinstance(cell, list) and cell else [cell]
+            prompt.captions += [_caption(place, text) for text in texts]
+    return {"name": table}
+
+
+def _coco(path: Path) -> dict[str, dict[Any, Prompt]]:
+    """Captions, or instances. An image is named by its file name, its id or its caption's id."""
+    try:
+        data = json.loads(manifest.contents(path))
+        by_image = {image["id"]: Prompt() for image in data["images"]}
+        by_name = {
+            os.path.splitext(_name(image["file_name"]))[0]: by_image[image["id"]]
+            for image in data["images"]
+        }
+        by_caption, crowds = {}, []
+        labels = {kind["id"]: kind["name"] for kind in data.get("categories", [])}
+        for entry in data["annotations"]:
+            prompt, place = by_image[entry["image_id"]], f"{path}, annotation {entry.get('id')}"
+            if "caption" in entry:
+                prompt.captions.append(_caption(place, entry["caption"]))
+                by_caption[entry.get("id")] = Prompt(prompt.captions[-1:])
+            else:
+                name = _class(place, labels[entry["category_id"]])
+                prompt.counts = prompt.counts or Counter()
+                prompt.counts[name] += 1
+                if entry.get("iscrowd"):
+                    crowds.append((prompt.counts, name))
+        for counts, name in crowds:  # a crowd has no count
+            counts.pop(name, None)
+    except (AttributeError, KeyError, TypeError, UnicodeError, json.JSONDecodeError) as error:
+        raise ValueError(
+            f"{path} is not a file of COCO captions or instances: {error!r}"
+        ) from error
+    return {"file name": by_name, "image id": by_image, "caption id": by_caption}

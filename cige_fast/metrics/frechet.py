@@ -1,0 +1,119 @@
+"""The Fréchet distance between Gaussians that are fitted to two sets of features."""
+
+import zipfile
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cige_fast import storage
+from cige_fast.metrics.features import as_features, check_widths
+from cige_fast.ops.backend import in_float64
+
+FORMAT_VERSION = 1
+_ROWS = 4096  # of the features, in float64 at once
+
+
+class Statistics:
+    """A mean and a covariance `root.T @ root`, in float64 on the CPU.
+
+    `backbone` names the network whose `features` they are of. Either may be unknown.
+    """
+
+    def __init__(
+        self,
+        mean: Tensor,
+        root: Tensor,
+        backbone: str | None = None,
+        features: Tensor | None = None,
+    ) -> None:
+        self.mean, self.root, self.backbone, self.features = mean, root, backbone, features
+
+    @classmethod
+    def of(cls, features: Any, backbone: str | None = None, name: str = "features") -> Self:
+        features = as_features(features, name)
+        count, width = features.shape
+        mean = (
+            torch.stack([in_float64(rows).sum(0) for rows in features.split(_ROWS)]).sum(0) / count
+        )
+        centred = ((in_float64(rows) - mean) / (count - 1) ** 0.5 for rows in features.split(_ROWS))
+        if count <= width:
+            root = torch.cat(list(centred))
+        else:
+            covariance = mean.new_zeros(width, width)
+            for rows in centred:
+                covariance.addmm_(rows.T, rows)
+            root = _root(covariance)
+        return cls(mean.cpu(), root.cpu(), backbone, features)
+
+    def distance(self, other: Self) -> float:
+        """The trace of (Σ₁Σ₂)^½ is the sum of the singular values of one root times the other.
+
+        That takes no square root of a rounded eigenvalue, so it holds at any rank.
+        """
+        check_widths(len(self.mean), len(other.mean))
+        shared = torch.linalg.svdvals(self.root @ other.root.T).sum()
+        spreads = self.root.square().sum() + other.root.square().sum() - 2 * shared
+        return float((self.mean - other.mean).square().sum() + spreads.clamp_min(0))
+
+    def save(self, path: storage.PathLike) -> None:
+        """As `mu` and `sigma` in an .npz file, which other FID tools read too."""
+        arrays: dict[str, Any] = {"mu": self.mean, "sigma": self.root.T @ self.root}
+        arrays["format_version"] = FORMAT_VERSION
+        if self.backbone is not None:
+            arrays["backbone"] = self.backbone
+        if self.features is not None:
+            arrays["features"] = self.features.float().cpu()
+        with storage.replacing(path) as temporary, temporary.open("wb") as file:
+            np.savez(file, **arrays)
+
+    @classmethod
+    def load(cls, path: storage.PathLike) -> Self:
+        try:
+            with np.load(path, allow_pickle=False) as file:
+                if file.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+                    raise ValueError("it is of a later format; upgrade cige_fast")
+                mean, covariance = (file[name].astype(np.float64) for name in ("mu", "sigma"))
+                backbone, features = file.get("backbone"), file.get("features")
+            if mean.ndim != 1 or covariance.shape != mean.shape * 2 or not mean.size:
+                raise ValueError("mu and sigma must have the shapes [D] and [D, D]")
+            if not (np.isfinite(mean).all() and np.isfinite(covariance).all()):
+                raise ValueError("it holds NaN or infinity")
+            if np.abs(covariance - covariance.T).max() > 1e-4 * np.abs(covariance).max():
+                raise ValueError("sigma is not symmetric")
+            root = _root(torch.from_numpy(covariance))
+        except (EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
+            raise ValueError(f"cannot read statistics from {path}: {error}") from error
+        return cls(
+            torch.from_numpy(mean),
+            root,
+            None if backbone is None else str(backbone),
+            None if features is None else as_features(features, f"the features in {path}"),
+        )
+
+
+def holds_statistics(path: Path) -> bool:
+    if not (path.is_file() and zipfile.is_zipfile(path)):
+        return False
+    with zipfile.ZipFile(path) as file:
+        return not {"mu.npy", "sigma.npy"}.isdisjoint(file.namelist())
+
+
+def _root(covariance: Tensor) -> Tensor:
+    """[rank, D]."""
+    upper, failed = torch.linalg.cholesky_ex(covariance, upper=True)
+    if not failed and (upper.diagonal().square() > 1e-10 * covariance.diagonal()).all():
+        return upper
+    values, vectors = torch.linalg.eigh(covariance)
+    if values[0] < -1e-4 * values[-1]:
+        raise ValueError("sigma is not a covariance matrix: it has a negative eigenvalue")
+    kept = values > max(1e-14 * values[-1], -values[0])  # the rest is rounding
+    return values[kept, None].sqrt() * vectors.T[kept]
+
+
+def frechet_distance(features_a: Any, features_b: Any) -> float:
+    """Between two [N, D] tensors or arrays, with N >= 2. With Inception's features it is FID."""
+    ours = Statistics.of(features_a, name="features_a")
+    return ours.distance(Statistics.of(features_b, name="features_b"))

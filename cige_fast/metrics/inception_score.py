@@ -1,0 +1,29 @@
+"""exp of the mean KL divergence of each image's classes from those of the set."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from cige_fast.metrics.features import as_features
+from cige_fast.ops.checks import as_integer
+
+SPLITS = 10
+SEED = 2020  # with torch-fidelity's seed the splits are the same as its
+
+
+def inception_score(logits: Any, splits: int = SPLITS, seed: int = SEED) -> tuple[float, float]:
+    """The mean and deviation over `splits` shuffled parts of [N, classes] logits.
+
+    A part of n images scores at most n, so each needs at least 2.
+    """
+    logits = as_features(logits, "logits", 2 * as_integer(splits, "splits", 1, 10**6)).cpu()
+    order, scores = np.random.RandomState(seed).permutation(len(logits)), []
+    for part in range(splits):
+        chosen = order[part * len(order) // splits : (part + 1) * len(order) // splits]
+        classes = logits[chosen].double().softmax(1)
+        entropy = torch.special.entr
+        scores.append(
+            float((entropy(classes.mean(0)).sum() - entropy(classes).sum(1).mean()).exp())
+        )
+    return float(np.mean(scores)), float(np.std(scores))

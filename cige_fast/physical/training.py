@@ -1,0 +1,227 @@
+"""The three methods of Guan, Xiao, Luo and Ren (2023), from a file of labels to a scorer."""
+
+import dataclasses
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from tqdm import tqdm
+
+from cige_fast import pretrained, storage
+from cige_fast.batches import in_runs, one_pass
+from cige_fast.extras import require
+from cige_fast.images import Images
+from cige_fast.physical import augment, labels
+from cige_fast.physical.loop import Loss, fit
+from cige_fast.physical.network import Network
+from cige_fast.physical.parts import ReadyMaps, Segmenter, read_mapping
+from cige_fast.physical.scorer import CHUNK, assess, views_of
+from cige_fast.settings import Settings, setting
+from cige_fast.tokenizers.numerics import fixed_numerics
+
+# By method: the model, the epochs and the learning rate of its encoder.
+DEFAULTS = {
+    "parts": ("google/vit-base-patch16-224", 4, 2e-5),
+    "clip": ("openai/clip-vit-base-patch32", 10, 5e-6),
+    "image": ("facebook/dinov2-small", 0, 1e-5),
+}
+HEAD_STEPS, HEAD_BATCH, HEAD_RATE = 1500, 32, 1e-3
+
+
+@dataclass(frozen=True)
+class Recipe(Settings):
+    method: Literal["parts", "clip", "image"] = setting("image", "see docs/physical.md")
+    model: str | None = setting(None, "a transformers name or folder; default: the method's")
+    segmenter: str | None = setting(
+        None, "for parts: a human parser; without, images are part maps"
+    )
+    part_labels: str | None = setting(None, "a JSON file that maps its labels to the parts")
+    epochs: int | None = setting(
+        None, "of the encoder; 0 freezes it; default: the method's", 0, 10**4
+    )
+    learning_rate: float | None = setting(None, "of the encoder; default: the method's", 1e-12)
+    batch_size: int = setting(16, "images a step", 2, 2**16)
+    size: int = setting(224, "of the views that the encoder sees", 16, 2048)
+    mixed_precision: Literal["no", "bf16"] = setting("no", "while the encoder is trained")
+    seed: int = setting(0, "of the split and the training")
+
+    def completed(self) -> "Recipe":
+        if self.segmenter and self.method != "parts":
+            raise ValueError("only the method parts takes a segmenter")
+        if self.part_labels and not self.segmenter:
+            raise ValueError("part_labels is for a segmenter, and none is given")
+        usual = zip(("model", "epochs", "learning_rate"), DEFAULTS[self.method], strict=True)
+        changes: dict[str, Any] = {
+            name: value for name, value in usual if getattr(self, name) is None
+        }
+        return dataclasses.replace(self, **changes)
+
+
+def train(
+    label_file: storage.PathLike,
+    output: storage.PathLike,
+    recipe: Recipe = Recipe(),  # noqa: B008
+    device: torch.device | str = "cpu",
+) -> dict[str, Any]:
+    """Writes a scorer to a new folder, and returns its figures on the test part."""
+    recipe, examples = recipe.completed(), labels.read_labels(Path(label_file))
+    require("sklearn", "physical")
+    with storage.new_folder(output) as folder, tempfile.TemporaryFile(dir=folder) as scratch:
+        torch.manual_seed(recipe.seed)
+        run = _Run(examples, recipe, torch.device(device), scratch)
+        report = run.finish()
+        seen = [examples[i].digest for part in ("train", "validation") for i in run.parts[part]]
+        run.network.save(folder, torch.tensor(sorted(seen)), report)
+    return report
+
+
+class _Run:
+    def __init__(
+        self, examples: Sequence[labels.Example], recipe: Recipe, device: torch.device, scratch: IO
+    ) -> None:
+        self.examples, self.recipe, self.device = examples, recipe, device
+        self.parts, self.rng = (
+            labels.split(examples, recipe.seed),
+            np.random.default_rng(recipe.seed),
+        )
+        files, parser = [example.image for example in examples], None
+        if recipe.method == "parts":
+            mapping = read_mapping(Path(recipe.part_labels)) if recipe.part_labels else None
+            parser = (
+                Segmenter(recipe.segmenter, mapping) if recipe.segmenter else ReadyMaps.of(files)
+            )
+        attributes = (
+            labels.attribute_values([examples[i] for i in self.parts["train"]])
+            if recipe.method == "clip"
+            else {}
+        )
+        self.model = str(recipe.model)
+        normalisation = pretrained.normalisation(self.model, "physical")
+        self.network = network = Network(
+            recipe.method, self.model, normalisation, recipe.size, attributes, parser
+        ).to(device)
+        columns = [[example.label for example in examples]]
+        for name, values in network.attributes.items():
+            places = {value: place for place, value in enumerate(values)}
+            columns.append([places.get(one.attributes.get(name, ""), -1) for one in examples])
+        self.targets = torch.tensor(columns, device=device)  # -1 where none is given
+        # On disk, so that memory does not limit the number of images.
+        self.views = np.memmap(
+            scratch, np.uint8, "w+", shape=(len(files), 3, recipe.size, recipe.size)
+        )
+        free = iter(self.views)
+
+        def store(batch: list[np.ndarray]) -> None:
+            for view in views_of(network, Images(batch, "images", (0, 1)), device).cpu().numpy():
+                next(free)[:] = view
+
+        one_pass(files, {"views": store}, "reading")
+
+    def finish(self) -> dict[str, Any]:
+        recipe, network, stages = self.recipe, self.network, {}
+        if recipe.epochs:
+            contrastive = recipe.method == "clip"
+            stages["encoder"] = fit(
+                network,
+                self._contrastive() if contrastive else lambda some: self._loss(self._embed(some), some),
+                self._balanced if contrastive else lambda: self.rng.permutation(self.parts["train"]),
+                self.parts["validation"],
+                recipe.epochs, recipe.batch_size, float(recipe.learning_rate or 0), "encoder",
+            )  # fmt: skip
+        if recipe.method == "clip" or not recipe.epochs:
+            stages["head"] = self._fit_head()
+        test = self.parts["test"]
+        with torch.no_grad():
+            scores = 100 * network.eval().classify(self._frozen(test))[0].softmax(1)[:, 1]
+        return {
+            "method": recipe.method,
+            "model": pretrained.identity(self.model),
+            "split": {name: len(part) for name, part in self.parts.items()},
+            "best": stages,
+            "test": assess(self.targets[0, test].tolist(), scores),
+        }
+
+    def _views(self, some: np.ndarray) -> Tensor:
+        return torch.from_numpy(self.views[some]).to(self.device)
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(
+            self.device.type, torch.bfloat16, self.recipe.mixed_precision == "bf16"
+        )
+
+    def _embed(self, some: np.ndarray) -> Tensor:
+        views = self._views(some)
+        # A mirror image would contradict the direction in a caption.
+        if self.network.training and self.recipe.method != "clip":
+            views = augment.moved(views) if self.network.parser else augment.flipped(views)
+        with self._autocast():
+            return self.network.embed(views).float()
+
+    @torch.no_grad()
+    def _frozen(self, some: np.ndarray, mirrored: bool = False) -> Tensor:
+        """As the scorer will compute them."""
+        parts = []
+        for run in tqdm(in_runs(some, CHUNK), "embedding", unit="batch", disable=None):  # type: ignore[arg-type]
+            views = self._views(np.asarray(run))
+            with fixed_numerics(self.device, "fp32"):
+                parts.append(self.network.eval().embed(views.flip(3) if mirrored else views))
+        return torch.cat(parts)
+
+    def _loss(self, embeddings: Tensor, some: np.ndarray) -> Tensor:
+        """The label's cross-entropy, plus in training the mean of the attributes'."""
+        label, *others = (
+            F.cross_entropy(logits, wanted, ignore_index=-1, reduction="none").mean()
+            for logits, wanted in zip(
+                self.network.classify(embeddings), self.targets[:, some], strict=True
+            )
+        )
+        return label + sum(others) / len(others) if others and self.network.head.training else label
+
+    def _balanced(self) -> np.ndarray:
+        """The classes alternate, and the rarer one repeats."""
+        train = self.parts["train"]
+        classes = [train[self.targets[0, train].cpu().numpy() == label] for label in (0, 1)]
+        each = -(-len(train) // 2)
+        return np.stack(
+            [np.resize(self.rng.permutation(own), each) for own in classes], 1
+        ).flatten()
+
+    def _contrastive(self) -> Loss:
+        """CLIP's loss, in which images with the same caption share it."""
+        model = self.network.encoder
+        tokenizer = require("transformers", "physical").AutoTokenizer.from_pretrained(self.model)
+
+        def loss(some: np.ndarray) -> Tensor:
+            texts, own = np.unique([self.examples[i].caption() for i in some], return_inverse=True)
+            with self._autocast():
+                inputs = pretrained.tokenized(model, tokenizer, texts.tolist()).to(self.device)
+                captions = model.get_text_features(**inputs).pooler_output.float()
+            scale = model.logit_scale.exp().clamp_max(100)
+            logits = scale * F.normalize(self._embed(some)) @ F.normalize(captions).T
+            pairs = F.one_hot(torch.from_numpy(own)).to(logits)
+            by_caption = F.cross_entropy(logits.T, (pairs / pairs.sum(0)).T)
+            return (F.cross_entropy(logits, pairs) + by_caption) / 2
+
+        return loss
+
+    def _fit_head(self) -> dict[str, float]:
+        train, validation = self.parts["train"], self.parts["validation"]
+        head, mirrors = self.network.head, 1 if self.recipe.method == "clip" else 2
+        own = torch.stack([self._frozen(train, bool(mirrored)) for mirrored in range(mirrors)])
+        embeddings = own.new_zeros(mirrors, len(self.examples), own.shape[2])
+        embeddings[:, train], embeddings[:, validation] = own, self._frozen(validation)
+        spread = own.std((0, 1))
+        head.centre, head.spread = own.mean((0, 1)), spread.clamp_min(0.01 * spread.mean() + 1e-12)
+        epochs = max(5, min(100, HEAD_STEPS * HEAD_BATCH // len(train)))
+        return fit(
+            head,
+            lambda some: self._loss(embeddings[self.rng.integers(mirrors, size=len(some)), some], some),
+            lambda: self.rng.permutation(train),
+            validation, epochs, HEAD_BATCH, HEAD_RATE, "head",
+        )  # fmt: skip

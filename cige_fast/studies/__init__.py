@@ -1,0 +1,1 @@
+"""The CIGE paper's studies, for any tokenizer. Each has `measure`, `table` and `draw`."""

@@ -1,0 +1,57 @@
+"""What the studies share."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+from tqdm import tqdm
+
+from cige_fast.batches import in_runs, prefetched
+from cige_fast.files import read_any
+from cige_fast.metrics import Statistics, inception_score
+from cige_fast.metrics.backbones import Backbone, Outputs
+from cige_fast.metrics.inception_score import SPLITS
+from cige_fast.reward import Reward
+from cige_fast.scoring import score_tokens
+from cige_fast.sources import Item
+
+SIDE = 256  # the paper's levels are in pixels of an image of this size
+
+
+def squares(images: Sequence[Item], about: str | None) -> Iterator[np.ndarray]:
+    """Batches of uint8 [SIDE, SIDE, 3] images."""
+
+    def read(image: Item) -> np.ndarray:
+        return np.asarray(Image.fromarray(read_any(image)).resize((SIDE, SIDE)))
+
+    with tqdm(total=len(images), desc=about, unit="image", disable=not about or None) as bar:
+        for batch in prefetched(read, in_runs(images)):
+            yield np.stack(batch)
+            bar.update(len(batch))
+
+
+def scores(reward: Reward, ours: Tensor, theirs: Tensor) -> np.ndarray:
+    """Of token grids."""
+    found = score_tokens(ours, theirs, reward.index, reward.beta, reward.tf, reward.backend)
+    return found.double().numpy(force=True)
+
+
+def set_metrics(
+    backbone: Backbone, outputs: Outputs, reference: Statistics, splits: int = SPLITS
+) -> dict[str, float]:
+    """The metrics of a whole set, under names that say whether they are the standard ones."""
+    figures = {backbone.distance_name: Statistics.of(outputs.features).distance(reference)}
+    if backbone.classifies:
+        splits = min(splits, len(outputs.logits) // 2)
+        figures[backbone.score_name] = inception_score(outputs.logits, splits)[0]
+    return figures
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    def cell(value: Any) -> str:
+        return f"{value:.4g}" if isinstance(value, float) else str(value).replace("|", "\\|")
+
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(cell, line))} |" for line in lines)

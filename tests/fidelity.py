@@ -1,0 +1,46 @@
+"""torch-fidelity, also where torchvision is not installed: its Inception does not use it."""
+
+import importlib.util
+import sys
+import types
+
+import pytest
+import torch
+
+
+class _Anything(types.ModuleType):
+    __path__ = ()
+
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return type(name, (), {})
+
+
+def load():
+    if not importlib.util.find_spec("torch_fidelity"):
+        pytest.skip("needs torch-fidelity")
+    missing = (
+        []
+        if importlib.util.find_spec("torchvision")
+        else ["", ".datasets", ".transforms", ".transforms.functional"]
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        for name in missing:
+            patch.setitem(sys.modules, f"torchvision{name}", _Anything(name))
+        return importlib.import_module("torch_fidelity")
+
+
+def write_random_inception(path):
+    """Weights that keep the activations' size, so that the features depend on the image."""
+    network = load().FeatureExtractorInceptionV3
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "load", lambda *_, **__: None)
+        patch.setattr(network, "load_state_dict", lambda *_: None)
+        weights = network("inception", ["2048"], "none").state_dict()
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in weights.items():
+        if name.endswith(("conv.weight", "fc.weight")):
+            torch.nn.init.kaiming_normal_(weight, generator=generator)
+    torch.save(weights, path)
+    return str(path)
