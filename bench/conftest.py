@@ -18,7 +18,16 @@ if cpp().variant() == "avx512":
     # FAISS bundles an old OpenBLAS, which takes its slowest kernel on processors newer than it.
     os.environ["OPENBLAS_CORETYPE"] = "SkylakeX"
 
-PACKAGES = "torch", "numpy", "faiss-cpu", "numba", "pycocoevalcap", "vector-quantize-pytorch"
+PACKAGES = (
+    "torch",
+    "numpy",
+    "faiss-cpu",
+    "numba",
+    "pycocoevalcap",
+    "vector-quantize-pytorch",
+    "torch-fidelity",
+    "torchmetrics",
+)
 
 
 def pytest_addoption(parser):

@@ -17,6 +17,7 @@ from torch import Tensor
 import cige_fast as cige
 from bench import gpu_tiles, workloads
 from bench.torch_peers import TokenScorer, eager_encoder, eager_lookup
+from cige_fast.ops.nearest import nearest
 from tests.inputs import codes_and_latents
 
 Row = dict[str, Any]
@@ -113,6 +114,22 @@ def token_scoring(reward: cige.Reward, generated: Tensor, reference: Tensor) -> 
     yield from scores("token scoring, 256 pairs", ours(backend="reference"), checked)
 
 
+def policy(reward: cige.Reward, images: Tensor) -> Iterator[Row]:
+    codes, latents = workloads.latents(reward.tokenizer, images)
+    handle, squares = reward.tokenizer.codebook.handle, codes.square().sum(1)
+
+    def eager() -> Tensor:
+        least = torch.addmm(squares, latents, codes.T, alpha=-2).topk(16, largest=False)[0]
+        return least + latents.square().sum(1, keepdim=True)
+
+    calls = {
+        "cige_fast": (lambda: nearest(latents, handle, 16, "auto")[1], 1e-4),
+        "eager": (eager, 0.1),
+    }
+    work = f"nearest 16 codes, {len(images)} images"
+    yield from scores(work, nearest(latents, handle, 16, "cpp")[1], calls)
+
+
 def rewards(reward: cige.Reward, generated: Tensor, reference: Tensor) -> Iterator[Row]:
     encode, scorer = eager_encoder(reward.tokenizer, "cuda"), TokenScorer(reward.index, "cuda")
     codes = reward.tokenizer.weights["codebook"].cuda()
@@ -172,6 +189,7 @@ def main() -> None:
     print(results, flush=True)
     parts = [all_lookups(reward, reference), token_scoring(reward, generated, reference)]
     parts += [rewards(reward, generated[:count], reference[:count]) for count in (1, 32, IMAGES)]
+    parts.append(policy(reward, reference[:32]))
     for part in parts:
         for row in part:
             results["rows"].append(row)

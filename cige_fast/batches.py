@@ -11,7 +11,8 @@ from tqdm import tqdm
 from cige_fast import ranks
 from cige_fast.files import read_any
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 Reader = Callable[[list[np.ndarray]], Any]
 BATCH = 16
 

@@ -128,5 +128,6 @@ def credit(generated: Tensor, reference: Tensor, *settings: Any) -> Tensor:
         launch(
             _spread, batch * ceil_div(height * width, TOKENS),
             effects, credits[-1], references, chunks, height, width, N=n, TOKENS=TOKENS,
+            maxnreg=64,
         )  # fmt: skip
     return credits[0] if len(credits) == 1 else torch.cat(credits)

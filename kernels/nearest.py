@@ -16,7 +16,9 @@ LARGEST = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
-def _bounds(centred_ptr, screen_ptr, squares_ptr, length, first, PADDED: tl.constexpr, CODES):
+def _bounds(
+    centred_ptr, screen_ptr, squares_ptr, length, first, PADDED: tl.constexpr, CODES: tl.constexpr
+):
     """[ROWS, CODES] lower and upper bounds on |code|² - 2 latent·code; infinite for padding."""
     dims, columns = tl.arange(0, 16), first + tl.arange(0, CODES).to(tl.int64)
     product = tl.zeros([length.shape[0], CODES], tl.float32)
@@ -129,6 +131,6 @@ def nearest(latents: Tensor, codes: Codes, k: int) -> tuple[Tensor, Tensor]:
         aligned(latents), aligned(centred), (lengths * shrink).float(), *codes.parts, ids,
         distances, count, len(codes.parts[2]), k,
         DIM=dim, PADDED=padded, ROWS=ROWS, CODES=CODES, SLOTS=max(16, power_of_two(k)),
-        num_stages=2, maxnreg=168,
+        num_stages=2, maxnreg=255,
     )  # fmt: skip
     return ids, distances

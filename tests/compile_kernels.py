@@ -1,9 +1,11 @@
-"""Compiles every shipped kernel configuration without a GPU, and reports on each as JSON.
+"""Compiles the shipped kernels without a GPU, and reports on each configuration as JSON.
 
-Usage: python -m tests.compile_kernels CAPABILITY. Triton's interpreter must be off.
+Usage: python -m tests.compile_kernels CAPABILITY. Triton's interpreter must be off. With
+CIGE_TEST_EVERY=1 it compiles every match threshold, and not only the usual ones.
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -15,10 +17,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from cige_fast.kernels import block_hash, conv, frequency, lookup, patches, score
+from cige_fast.kernels import block_hash, conv, credit, frequency, lookup, nearest, patches, score
+from cige_fast.ops.score import match_threshold
 from cige_fast.tokenizers.vqvae import LAYERS
 
 CAPABILITY = int(sys.argv[1])
+EVERY = bool(os.environ.get("CIGE_TEST_EVERY"))
 # sm_80 stands in for the other Ampere and Ada chips too, the smallest of which have 99 KB.
 SHARED_MEMORY = {80: 101_376, 90: 232_448}[CAPABILITY]
 TARGET = GPUTarget("cuda", CAPABILITY, 32)
@@ -62,7 +66,7 @@ def compile_instead(kernel, programs, *args, **constants):
     }
 
 
-for module in block_hash, conv, frequency, lookup, patches, score:
+for module in block_hash, conv, credit, frequency, lookup, nearest, patches, score:
     module.launch = compile_instead
 
 cpu, grids = torch.device("cpu"), torch.zeros(2, 8, 8, dtype=torch.int64)
@@ -72,13 +76,21 @@ for dim in 3, 4, 8, 32, 64, 128, 256, 384:
         codes = lookup.Codes(torch.randn(300, dim).double(), torch.arange(300), cosine, cpu, tiles)
         for dtype in [torch.float32] + [torch.float16, torch.bfloat16, torch.float64] * (dim == 64):
             lookup.lookup(torch.zeros(5, dim, dtype=dtype), codes)
+    if dim in (4, 64, 256):
+        codes = nearest.Codes(torch.randn(300, dim).double(), torch.arange(300), cpu)
+        for k in (16, 32) if EVERY or dim == 64 else (16,):
+            nearest.nearest(torch.zeros(5, dim).double(), codes, k)
 
 table = frequency.Table(grids, grids.int(), grids.int(), 4)
 frequency.frequency(grids, table)
 for n in 1, 2, 3, 4:
     block_hash.block_hash(grids, n)
-    for threshold in range(1, n * n + 1):
-        score.score(grids, grids[:, None], table, 100, 8192, n, threshold, 0)
+    usual = sorted({match_threshold(beta, n) for beta in (0.25, 0.75)})
+    for threshold in range(1, n * n + 1) if EVERY or n < 3 else usual:
+        arguments = grids, grids[:, None], table, 100, 8192, n, threshold, 0
+        score.score(*arguments)
+        if EVERY or threshold == usual[0]:
+            credit.credit(*arguments)
 
 for dtype in torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float64:
     for patch in 1, 4:

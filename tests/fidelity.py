@@ -3,9 +3,12 @@
 import importlib.util
 import sys
 import types
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 
 class _Anything(types.ModuleType):
@@ -14,7 +17,7 @@ class _Anything(types.ModuleType):
     def __getattr__(self, name):
         if name.startswith("__"):
             raise AttributeError(name)
-        return type(name, (), {})
+        return type(name, (), {}) if name[0].isupper() else _Anything(name)
 
 
 def load():
@@ -44,3 +47,16 @@ def write_random_inception(path):
             torch.nn.init.kaiming_normal_(weight, generator=generator)
     torch.save(weights, path)
     return str(path)
+
+
+class Files(torch.utils.data.Dataset):
+    """A folder as torch-fidelity takes it without torchvision."""
+
+    def __init__(self, folder):
+        self.paths = sorted(Path(folder).iterdir())
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, number):
+        return torch.from_numpy(np.array(Image.open(self.paths[number]))).permute(2, 0, 1)

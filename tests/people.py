@@ -10,7 +10,7 @@ HEAD, TORSO, UPPER_ARM, LOWER_ARM, UPPER_LEG, LOWER_LEG = range(1, 7)
 
 
 def pose(number):
-    """The torso's lean, and for each limb its angle from straight down and its bend, in degrees."""
+    """The torso's lean, and each limb's angle from straight down and bend, in degrees."""
     rng = np.random.default_rng([0, number])
     arms = [(side * rng.uniform(25, 150), side * rng.uniform(-30, 75)) for side in (-1, 1)]
     legs = [(side * rng.uniform(8, 50), side * rng.uniform(-25, 25)) for side in (-1, 1)]
@@ -22,7 +22,7 @@ def _along(angle, length):
 
 
 def part_map(pose_number, defect, rng, size):
-    """uint8 [size, size] numbers of parts. Each figure varies its pose, build and place a little."""
+    """uint8 [size, size] numbers of parts. Pose, build and place vary a little."""
     lean, joints = pose(pose_number)
     limbs = []  # (is a leg, root, angle, bend, length)
     for number, (angle, bend) in enumerate(joints):

@@ -39,6 +39,21 @@ def test_samples_equal_the_pipelines(tmp_path, classes, steps):
         torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
 
+def test_pickled_weights_load_but_cannot_run_code(tmp_path):
+    class Runs:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    weights = published(tmp_path).unet.state_dict()
+    (tmp_path / "unet" / "diffusion_pytorch_model.safetensors").unlink()
+    torch.save(weights, file := tmp_path / "unet" / "diffusion_pytorch_model.bin")
+    torch.testing.assert_close(Denoiser.load(tmp_path).unet.state_dict(), weights)
+    torch.save({"weight": Runs()}, file.unlink() or file)
+    with pytest.raises((OSError, ValueError)):
+        Denoiser.load(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
 def test_the_schedule_and_the_boundary_condition(tmp_path):
     scheduler = published(tmp_path).scheduler
     model, images = Denoiser.load(tmp_path), torch.randn(2, 3, 16, 16)
@@ -46,9 +61,10 @@ def test_the_schedule_and_the_boundary_condition(tmp_path):
     assert torch.equal(model(images, torch.full((2,), 0.002)), images)
 
 
-def test_an_untrained_teacher_solves_the_ode_of_gaussian_data():
-    """Its network gives 0, so it is the ideal denoiser for data of deviation 0.5."""
+def test_a_teacher_solves_the_ode_of_gaussian_data():
+    """If its network gives 0, it is the ideal denoiser for data of deviation 0.5."""
     teacher, start = Denoiser.new(UNET, True, 0), torch.randn(1, 3, 16, 16)
+    teacher.unet.conv_out.bias.data.zero_()
     images, sigmas = start, teacher.sigmas()
     for sigma, lower in zip(sigmas, sigmas[1:], strict=False):
         images = teacher.heun_step(images, sigma[None], lower[None], None)

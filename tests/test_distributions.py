@@ -61,8 +61,12 @@ def test_statistics_are_stored_as_other_tools_store_them(tmp_path):
 @settings(max_examples=40)
 @given(
     st.sampled_from(["plain", "lattice", "repeats", "clusters", "same"]),
-    st.integers(4, 90), st.integers(4, 90), st.integers(1, 9), st.integers(1, 3), st.integers(0, 99),
-)  # fmt: skip
+    st.integers(4, 90),
+    st.integers(4, 90),
+    st.integers(1, 9),
+    st.integers(1, 3),
+    st.integers(0, 99),
+)
 def test_precision_and_recall_equal_the_whole_matrix(kind, count, other_count, width, k, seed):
     a, b = torch.randn(
         count + other_count, width, generator=torch.Generator().manual_seed(seed)

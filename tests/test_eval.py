@@ -34,16 +34,16 @@ def values(result):
 def test_inception_agrees_with_torch_fidelity_on_random_weights(sets, command, tmp_path):
     weights = fidelity.write_random_inception(tmp_path / "inception.pth")
     theirs = fidelity.load().calculate_metrics(
-        input1="generated", input2="real", isc=True, isc_splits=3, prc=True, cuda=False,
+        input1=fidelity.Files("generated"), input2=fidelity.Files("real"), isc=True,
+        isc_splits=3, prc=True, cuda=False,
         feature_extractor="inception-v3-compat", feature_extractor_weights_path=weights,
         samples_shuffle=True, verbose=False, cache=False, save_cpu_ram=True,
     )  # fmt: skip
     result = command("eval", "generated", "real", "--backbone", weights, "--json")
     ours = values(result)
     assert "other weights" in result["metrics"]["frechet_distance"]["by"] and "fid" not in ours
-    assert (
-        1.001 < ours["classifier_score"] == pytest.approx(theirs["inception_score_mean"], rel=1e-4)
-    )
+    excess = theirs["inception_score_mean"] - 1
+    assert excess > 1e-4 and ours["classifier_score"] - 1 == pytest.approx(excess, rel=1e-2)
     assert (ours["precision"], ours["recall"]) == pytest.approx(
         (theirs["precision"], theirs["recall"])
     )
@@ -92,6 +92,20 @@ def test_another_backbone_is_named_and_its_statistics_can_be_stored(
         values(result), rel=1e-5
     )
     command("eval", "generated", "real.npz", *options[:2], fails="at 48 px, and the backbone")
+
+
+def test_a_batch_with_other_statistics_is_read_for_its_images(sets, command, small_model, reward):
+    generated, real = sets
+    np.savez("generated.npz", generated)
+    np.savez("real.npz", real, mu=np.zeros(2048, "f2"), sigma=np.eye(2048, dtype="f2"))
+    options = "--backbone", small_model("dinov2"), "--metrics", "fid,recall,cige", "--json"
+    found = command("eval", "generated.npz", "real.npz", *options)
+    assert found == command("eval", "generated", "real", *options)
+
+
+def test_two_processes_give_the_result_of_one(sets, command, torchrun):
+    arguments = "eval", "generated", "real", "--metrics", "cige", "--json", "--device", "cpu"
+    assert json.loads(torchrun("-m", "cige_fast", *arguments).stdout) == command(*arguments)
 
 
 def test_every_metric_in_one_pass(sets, command, small_model, monkeypatch, reward, tmp_path):

@@ -11,6 +11,7 @@ from cige_fast.ops.backend import choose, kernels
 from cige_fast.ops.conv import Layer
 from cige_fast.ops.patches import patches
 from tests import oracle
+from tests.enumerable import gradients
 from tests.inputs import HARD, codes_and_latents, token_grids
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -188,3 +189,12 @@ def test_past_two_to_the_31_elements(reward, pair):
     )
     assert (scores.view(-1, 4) == scores[:4]).all() and scores[0] > 0
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("estimator", ["credit", "tokens", "pixels"])
+def test_reward_loss_agrees_with_the_cpu(reward, pair, estimator):
+    found = [
+        gradients(reward, pair[0].to(device), pair[1], 1, estimator=estimator, samples=8)[0].cpu()
+        for device in ("cuda", "cpu")
+    ]
+    assert torch.cosine_similarity(*found, 0) > 0.8  # rounding flips a few tokens

@@ -109,9 +109,9 @@ def test_back_ends_agree(on):
 
 @pytest.mark.parametrize("estimator", ["credit", "tokens", "pixels"])
 def test_its_value_is_minus_the_score_for_every_form_of_input(small, pair, estimator):
-    noisy, clean = pair
+    noisy, clean = pair[0].lerp(pair[1], 0.7), pair[1]
     signed = cige.Reward(size=64, value_range=(-1, 1))
-    bank = cige.Bank.build({"a": clean[0], "b": list(clean)}, small)
+    bank = cige.Bank.build({"a": clean[0], "b": list(clean)}, size=64)
     for reward, generated, reference in (
         (small, noisy, clean),
         (small, F.interpolate(noisy, 40).permute(0, 2, 3, 1).double(), bank[["a", "b"]]),
@@ -119,7 +119,7 @@ def test_its_value_is_minus_the_score_for_every_form_of_input(small, pair, estim
     ):
         generated = generated.clone().requires_grad_()
         with torch.autocast("cpu"):
-            loss = reward_loss(reward, generated, reference, estimator=estimator, samples=4)
+            loss = reward_loss(reward, generated, reference, estimator=estimator, samples=16)
         loss.backward()
         assert loss.shape == () and generated.grad.isfinite().all() and generated.grad.any()
         assert loss.item() == pytest.approx(-reward(generated, reference).mean().item(), abs=1e-6)

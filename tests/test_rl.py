@@ -197,7 +197,7 @@ def test_mistakes_are_named_and_lose_nothing(root, tmp_path, command):
     photos, new, before = root / "photos", ("-o", tmp_path / "new"), weights(root / "student")
     shutil.copytree(photos / "cat", tmp_path / "other" / "fox")
     for arguments, message in (
-        (finetune(root, root / "student"), "stage is Consistency"),
+        (finetune(root, root / "student"), "run whose initial model"),
         (
             ("rl", "distil", root / "teacher", photos, "-o", root / "student", *SHORT, "--seed", 1),
             "seed is 0, not 1",

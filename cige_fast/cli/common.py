@@ -24,7 +24,8 @@ from cige_fast.settings import Settings
 from cige_fast.sources import Item
 from cige_fast.tokenizers import Tokenizer
 
-T, S = TypeVar("T"), TypeVar("S", bound=Settings)
+T = TypeVar("T")
+S = TypeVar("S", bound=Settings)
 Commands = Any  # what `add_subparsers` returns has no public name
 
 

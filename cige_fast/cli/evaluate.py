@@ -18,7 +18,7 @@ from cige_fast.metrics import Statistics, alignment, objects
 from cige_fast.metrics.backbones import Outputs
 from cige_fast.metrics.evaluation import METRICS, Inputs, distinct_images, evaluate, read
 from cige_fast.metrics.features import check_count
-from cige_fast.metrics.frechet import holds_statistics
+from cige_fast.metrics.frechet import arrays_in
 from cige_fast.physical import Scorer
 
 
@@ -83,9 +83,7 @@ def run_eval(args: argparse.Namespace) -> None:
 def run_stats(args: argparse.Namespace) -> None:
     if args.output.suffix.lower() != ".npz":
         raise ValueError(f"--output must end in .npz, not {args.output.name}")
-    if args.output.exists() and not (
-        holds_statistics(args.output) and Statistics.load(args.output).backbone
-    ):
+    if args.output.exists() and not {"mu", "backbone", "format_version"} <= arrays_in(args.output):
         raise FileExistsError(
             f"{args.output} exists and is not from `cige stats`; choose another name"
         )

@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
@@ -42,6 +43,8 @@ from cige_fast.rl.recipes import (
     network,
 )
 from cige_fast.rl.trainer import train
+
+TEACHER_STEPS = 18
 
 
 def add_command(commands: Commands) -> None:
@@ -86,9 +89,10 @@ def add_command(commands: Commands) -> None:
 
     parser = action("sample", "write samples as PNG files", model)
     for option, default, about in (
-        ("--count", 64, "images"), ("--steps", 1, "for each"), ("--seed", 0, "of the first image"),
+        ("--count", 64, "images"), ("--seed", 0, "of the first image"),
     ):  # fmt: skip
         parser.add_argument(option, type=int, default=default, help=f"{about}; default: {default}")
+    parser.add_argument("--steps", type=int, help=f"default: 1, or {TEACHER_STEPS} for a teacher")
     parser.add_argument("--label", help="a class's name or number; default: each in turn")
     add_device(parser)
     parser.set_defaults(run=run_sample, alone=True)
@@ -142,17 +146,18 @@ def run_sample(args: argparse.Namespace) -> None:
     count = as_integer(args.count, "--count", 1, 10**7)
     seed = as_integer(args.seed, "--seed", 0, 2**62)
     model = Denoiser.load(args.model).to(args.device)
+    steps = (TEACHER_STEPS if model.is_teacher else 1) if args.steps is None else args.steps
     label = None if args.label is None else model.label(args.label)
     with (
         storage.new_folder(args.output) as folder,
         tqdm(total=count, unit="image", disable=None) as bar,
     ):
 
-        def write(numbered: tuple[int, object]) -> None:
-            Image.fromarray(numbered[1]).save(folder / f"{numbered[0]:07}.png")  # type: ignore[arg-type]
+        def write(numbered: tuple[int, np.ndarray]) -> None:
+            Image.fromarray(numbered[1]).save(folder / f"{numbered[0]:07}.png")
 
         numbers = iter(range(count))
-        batches = samples(model, range(count), seed, args.steps, label)
+        batches = samples(model, range(count), seed, steps, label)
         for done in prefetched(write, ([(next(numbers), one) for one in some] for some in batches)):
             bar.update(len(done))
     print(f"wrote {args.output}: {count} images", file=sys.stderr)

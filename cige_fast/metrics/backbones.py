@@ -65,7 +65,7 @@ class Inception(Backbone):
                 weights = pretrained.download(module.URL_INCEPTION_V3, _STANDARD_WEIGHTS)
             except (OSError, RuntimeError) as error:
                 raise OSError(
-                    f"cannot download Inception's weights from {module.URL_INCEPTION_V3} ({error}); "
+                    f"cannot download {module.URL_INCEPTION_V3} ({error}); "
                     "pass that file as the backbone, or choose another backbone"
                 ) from error
         digest = storage.file_digest(weights)

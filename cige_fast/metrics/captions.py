@@ -103,9 +103,9 @@ def _manifest(path: Path) -> dict[str, dict[Any, Prompt]]:
                     f'{place}: counts must be like {{"dog": 2}}, not {counts}'
                 ) from None
             prompt.counts = {_class(place, label): count for label, count in given}
-        cell = row.get("caption", row.get("prompt"))
-        if cell or not counts:
-            texts = cell if isinstance(cell, list) and cell else [cell]
+        said = row.get("caption", row.get("prompt"))
+        if said or not counts:
+            texts = said if isinstance(said, list) and said else [said]
             prompt.captions += [_caption(place, text) for text in texts]
     return {"name": table}
 

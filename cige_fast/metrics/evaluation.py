@@ -16,7 +16,7 @@ from cige_fast.metrics import alignment, objects
 from cige_fast.metrics.backbones import INCEPTION, INCEPTION_WIDTH, Backbone, Outputs, load_backbone
 from cige_fast.metrics.captions import Prompt, read_prompts, texts_of
 from cige_fast.metrics.features import check_count
-from cige_fast.metrics.frechet import Statistics, holds_statistics
+from cige_fast.metrics.frechet import Statistics, arrays_in
 from cige_fast.metrics.inception_score import SPLITS, inception_score
 from cige_fast.metrics.precision_recall import NEIGHBOURS, precision_recall
 from cige_fast.reward import Reward
@@ -119,29 +119,36 @@ class _Plan:
         check_count(len(self.images), inputs.generated, least)
         if compared:
             reference = self._reference(compared[0])
-            if holds_statistics(Path(reference)):
+            arrays = arrays_in(Path(reference))
+            if arrays & {"mu", "sigma"}:
                 stored = Statistics.load(reference)
-                if manifolds and stored.features is None and self.strict:
-                    raise ValueError(
-                        f"{reference} holds only a mean and a covariance; precision and recall "
-                        "need the images, or a file from `cige stats`"
-                    )
-                manifolds &= stored.features is not None
-            else:
+            if not stored or "arr_0" in arrays:
                 self.references = [item for _, item in distinct_images(reference)]
                 check_count(len(self.references), reference, least)
         backbone = load_backbone(inputs.backbone, inputs.backbone_size, inputs.device)
         if "is" in asked and not backbone.classifies and self.strict:
             raise ValueError(f"`is` needs a classifier, and {backbone.name} has none")
-        if stored:
-            _check_origin(stored, reference, backbone)
-        elif compared:
+        if stored and (mismatch := _mismatch(stored, backbone)):
+            if not self.references:
+                raise ValueError(f"the statistics in {reference} {mismatch}; see `cige stats`")
+            stored = None
+        if self.references and (manifolds or not stored):
             self.reference_readers["backbone"] = backbone
+        elif manifolds and stored and stored.features is None:
+            if self.strict:
+                raise ValueError(
+                    f"{reference} holds only a mean and a covariance; precision and recall need "
+                    "the images, or a file from `cige stats`"
+                )
+            manifolds = False
 
         def finish(ours: dict[str, list], theirs: dict[str, list]) -> Figures:
             (features, logits), by = Outputs.join(ours["backbone"]), {"by": backbone.name}
-            if compared:
-                others = stored.features if stored else Outputs.join(theirs["backbone"]).features
+            others = (
+                Outputs.join(theirs["backbone"]).features
+                if "backbone" in theirs
+                else stored and stored.features
+            )
             if "fid" in asked:
                 distance = Statistics.of(features).distance(stored or Statistics.of(others))
                 yield backbone.distance_name, {"value": distance, **by}
@@ -237,12 +244,10 @@ class _Plan:
         self.finishers.append(finish)
 
 
-def _check_origin(stored: Statistics, path: str, backbone: Backbone) -> None:
+def _mismatch(stored: Statistics, backbone: Backbone) -> str | None:
     # Published files name no backbone, and are Inception's.
     origin = stored.backbone or (INCEPTION if len(stored.mean) == INCEPTION_WIDTH else None)
-    if origin not in (None, backbone.name):
-        guess = "" if stored.backbone else ", going by their length"
-        raise ValueError(
-            f"the statistics in {path} are of {origin}{guess}, and the backbone is "
-            f"{backbone.name}; make them with `cige stats`"
-        )
+    if origin in (None, backbone.name):
+        return None
+    guess = "" if stored.backbone else ", going by their length"
+    return f"are of {origin}{guess}, and the backbone is {backbone.name}"

@@ -94,11 +94,12 @@ class Statistics:
         )
 
 
-def holds_statistics(path: Path) -> bool:
+def arrays_in(path: Path) -> set[str]:
+    """The names in an .npz file; none for anything else."""
     if not (path.is_file() and zipfile.is_zipfile(path)):
-        return False
+        return set()
     with zipfile.ZipFile(path) as file:
-        return not {"mu.npy", "sigma.npy"}.isdisjoint(file.namelist())
+        return {name.removesuffix(".npy") for name in file.namelist()}
 
 
 def _root(covariance: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ DETECTOR, THRESHOLD = "facebook/detr-resnet-50", 0.5
 
 
 def _without_timm(transformers: Any, source: str) -> dict[str, Any]:
-    """Options that load DETR's ResNet-50 into transformers' own class, as timm needs torchvision."""
+    """Options that load DETR's ResNet-50 without timm, which needs torchvision."""
     config = transformers.AutoConfig.from_pretrained(source)
     inner = getattr(config, "backbone_config", None)
     if (config.model_type, getattr(inner, "backbone", None)) != (

@@ -4,6 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 # Each class by its name in COCO, then other words for it. Plurals are derived.
 _CLASSES = """
 person man woman boy girl child kid guy lady baby toddler human adult
@@ -27,17 +32,22 @@ _PLURALS = {
     "mouse": "mice", "sheep": "sheep", "aircraft": "aircraft",
 }  # fmt: skip
 # After a class's word, one of these names something else: a train station, a toilet seat.
-_OTHER_THINGS = frozenset(["station", "stop", "track", "yard", "platform", "terminal", "lane", "rack", "paper", "brush", "seat", "lid", "roll", "tower", "room", "sheet", "park", "food", "pad", "cloth", "stand", "shelf", "case", "field", "game", "juice", "pie", "shop", "store", "wash", "engine", "wing", "cutter", "box", "opener", "cap", "lamp", "top", "area", "trail"])  # fmt: skip
+_OTHER_THINGS = _words("""
+    station stop track yard platform terminal lane rack paper brush seat lid roll tower room
+    sheet park food pad cloth stand shelf case field game juice pie shop store wash engine wing
+    cutter box opener cap lamp top area trail
+""")
 _NOT_THE_THING = frozenset(("toy", "stuffed", "no", "without"))
-_NUMBERS = {"a": 1, "an": 1, "single": 1} | {
-    word: number
-    for number, word in enumerate(
-        ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"],
-        1,  # noqa: SIM905
-    )
-}
+_NUMBERS = {
+    "a": 1, "an": 1, "single": 1, "one": 1, "two": 2, "three": 3, "four": 4, "five": 5, "six": 6,
+    "seven": 7, "eight": 8, "nine": 9, "ten": 10, "eleven": 11, "twelve": 12,
+}  # fmt: skip
 # A number does not reach past one of these to a later noun, and "orange" before one is a fruit.
-_LINKS = frozenset(["of", "and", "or", "with", "in", "on", "at", "to", "by", "for", "from", "near", "next", "under", "over", "behind", "beside", "into", "that", "the", "is", "are", "has", "have", "his", "her", "its", "their", "some", "few", "several", "many", "couple", "dozen", "hundred", "other", "sits", "sitting", ",", "."])  # fmt: skip
+_LINKS = _words("""
+    of and or with in on at to by for from near next under over behind beside into that the is
+    are has have his her its their some few several many couple dozen hundred other sits sitting
+    , .
+""")
 _OPPOSITES = {
     "above": "below", "below": "above", "left": "right", "right": "left", "inside": "outside",
     "outside": "inside", "behind": "in front of", "in front of": "behind", "on top of": "under",

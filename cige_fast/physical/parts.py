@@ -59,7 +59,7 @@ class ReadyMaps(nn.Module):
                 areas.update(dict(zip(*(part.tolist() for part in found), strict=True)))
                 if len(areas) > len(PARTS):
                     raise ValueError(
-                        f"the images have more than {len(PARTS)} colours, so they are not part maps; "
+                        f"the images have over {len(PARTS)} colours, so they are not part maps; "
                         "for pictures pass a segmenter, and store maps without loss, as PNG"
                     )
 

@@ -1,5 +1,6 @@
 """`Scorer`: images in, 100 × P(plausible) out."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -33,18 +34,20 @@ def views_of(network: Network, images: Images, device: torch.device) -> Tensor:
 class Scorer:
     """A trained scorer from its folder, as a batched reward or metric.
 
-    It takes images in every form that `Reward` does; `value_range` is that of floating-point ones.
+    It takes images in every form that `Reward` does, and `value_range` and `device` as it does.
     """
 
     def __init__(
         self,
         folder: storage.PathLike,
         value_range: tuple[float, float] = (0, 1),
-        device: torch.device | str = "cpu",
+        device: torch.device | str | None = None,
     ) -> None:
-        self.value_range, self.device = as_range(value_range), torch.device(device)
+        self.value_range = as_range(value_range)
+        self.device = None if device is None else torch.device(device)
         network, self.trained_on, self.report, digest = Network.load(Path(folder))
-        self.network = pretrained.for_inference(network, self.device)
+        self.network = pretrained.for_inference(network, torch.device("cpu"))
+        self._copies = {torch.device("cpu"): self.network}
         self.signature = f"physical:{network.method}|scorer:{digest[:12]}"
 
     def __repr__(self) -> str:
@@ -56,11 +59,14 @@ class Scorer:
 
     def describe(self, images: Any) -> tuple[Tensor, dict[str, list[str]]]:
         """The scores, and the likeliest value of each attribute that the scorer has learnt."""
-        batch, network = Images(images, "images", self.value_range), self.network
+        batch = Images(images, "images", self.value_range)
+        if (device := self.device or batch.device) not in self._copies:
+            self._copies[device] = copy.deepcopy(self.network).to(device)
+        network = self._copies[device]
         if not batch.count:
             return torch.empty(0, device=batch.device), {name: [] for name in network.attributes}
-        views = views_of(network, batch, self.device)
-        with fixed_numerics(self.device, "fp32"):
+        views = views_of(network, batch, device)
+        with fixed_numerics(device, "fp32"):
             embeddings = torch.cat([network.embed(some) for some in views.split(CHUNK)])
             label, *others = network.classify(embeddings)
         attributes = {

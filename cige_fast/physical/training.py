@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from tqdm import tqdm
 
 from cige_fast import pretrained, storage
-from cige_fast.batches import in_runs, one_pass
+from cige_fast.batches import one_pass
 from cige_fast.extras import require
 from cige_fast.images import Images
 from cige_fast.physical import augment, labels
@@ -126,14 +126,7 @@ class _Run:
     def finish(self) -> dict[str, Any]:
         recipe, network, stages = self.recipe, self.network, {}
         if recipe.epochs:
-            contrastive = recipe.method == "clip"
-            stages["encoder"] = fit(
-                network,
-                self._contrastive() if contrastive else lambda some: self._loss(self._embed(some), some),
-                self._balanced if contrastive else lambda: self.rng.permutation(self.parts["train"]),
-                self.parts["validation"],
-                recipe.epochs, recipe.batch_size, float(recipe.learning_rate or 0), "encoder",
-            )  # fmt: skip
+            stages["encoder"] = self._fit_encoder(recipe.epochs)
         if recipe.method == "clip" or not recipe.epochs:
             stages["head"] = self._fit_head()
         test = self.parts["test"]
@@ -167,8 +160,8 @@ class _Run:
     def _frozen(self, some: np.ndarray, mirrored: bool = False) -> Tensor:
         """As the scorer will compute them."""
         parts = []
-        for run in tqdm(in_runs(some, CHUNK), "embedding", unit="batch", disable=None):  # type: ignore[arg-type]
-            views = self._views(np.asarray(run))
+        for start in tqdm(range(0, len(some), CHUNK), "embedding", unit="batch", disable=None):
+            views = self._views(some[start : start + CHUNK])
             with fixed_numerics(self.device, "fp32"):
                 parts.append(self.network.eval().embed(views.flip(3) if mirrored else views))
         return torch.cat(parts)
@@ -182,6 +175,9 @@ class _Run:
             )
         )
         return label + sum(others) / len(others) if others and self.network.head.training else label
+
+    def _shuffled(self) -> np.ndarray:
+        return self.rng.permutation(self.parts["train"])
 
     def _balanced(self) -> np.ndarray:
         """The classes alternate, and the rarer one repeats."""
@@ -210,6 +206,17 @@ class _Run:
 
         return loss
 
+    def _fit_encoder(self, epochs: int) -> dict[str, float]:
+        def classifying(some: np.ndarray) -> Tensor:
+            return self._loss(self._embed(some), some)
+
+        recipe, contrastive = self.recipe, self.recipe.method == "clip"
+        loss, epoch = (
+            (self._contrastive(), self._balanced) if contrastive else (classifying, self._shuffled)
+        )
+        settings = epochs, recipe.batch_size, float(recipe.learning_rate or 0)
+        return fit(self.network, loss, epoch, self.parts["validation"], *settings, "encoder")
+
     def _fit_head(self) -> dict[str, float]:
         train, validation = self.parts["train"], self.parts["validation"]
         head, mirrors = self.network.head, 1 if self.recipe.method == "clip" else 2
@@ -219,9 +226,8 @@ class _Run:
         spread = own.std((0, 1))
         head.centre, head.spread = own.mean((0, 1)), spread.clamp_min(0.01 * spread.mean() + 1e-12)
         epochs = max(5, min(100, HEAD_STEPS * HEAD_BATCH // len(train)))
-        return fit(
-            head,
-            lambda some: self._loss(embeddings[self.rng.integers(mirrors, size=len(some)), some], some),
-            lambda: self.rng.permutation(train),
-            validation, epochs, HEAD_BATCH, HEAD_RATE, "head",
-        )  # fmt: skip
+
+        def loss(some: np.ndarray) -> Tensor:
+            return self._loss(embeddings[self.rng.integers(mirrors, size=len(some)), some], some)
+
+        return fit(head, loss, self._shuffled, validation, epochs, HEAD_BATCH, HEAD_RATE, "head")

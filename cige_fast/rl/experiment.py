@@ -69,7 +69,7 @@ def run(
     )
 
     def stage(
-        name: str, make: Callable[[Recipe], Objective], steps: int, **changes: int
+        name: str, make: Callable[[Recipe], Objective], steps: int, **changes: Any
     ) -> Denoiser:
         print(f"{time.perf_counter() - start:5.0f} s  {name}", file=sys.stderr)
         recipe = dataclasses.replace(

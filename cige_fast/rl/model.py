@@ -63,7 +63,7 @@ class Denoiser(nn.Module):
             unet = diffusers.UNet2DModel.from_config(
                 {**network, "num_class_embeds": len(classes) if classes else None}
             )
-        nn.init.zeros_(unet.conv_out.weight)  # so it starts as the best linear denoiser
+        nn.init.zeros_(unet.conv_out.weight)  # so it starts near the best linear denoiser
         return cls(unet, diffusers.CMStochasticIterativeScheduler(), is_teacher, classes)
 
     @classmethod
@@ -80,7 +80,8 @@ class Denoiser(nn.Module):
             kind = diffusers.ConsistencyModelPipeline.load_config(source).get("_class_name")
             if kind != "ConsistencyModelPipeline":
                 raise ValueError(f"{source} holds a {kind}, not a ConsistencyModelPipeline")
-        unet = diffusers.UNet2DModel.from_pretrained(source, subfolder="unet", use_safetensors=True)
+        # From a .bin file diffusers takes only tensors, and runs no code.
+        unet = diffusers.UNet2DModel.from_pretrained(source, subfolder="unet")
         scheduler = diffusers.CMStochasticIterativeScheduler.from_pretrained(
             source, subfolder="scheduler"
         )

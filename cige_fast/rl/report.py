@@ -58,14 +58,14 @@ def table(results: Mapping[str, Any]) -> str:
             text += f" ({change['mean']:+.1f} ± {change['interval'][1] - change['mean']:.1f}%)"
         return text
 
-    arms, rows = list(results["arms"]), []
+    arms, rows = list(results["arms"]), list[tuple[str, str, int | None]]()
     scores = [name for name in results["arms"][CONTROL] if name.startswith("cige_")]
     for name in scores:
         rows.append((f"CIGE, tf {name.removeprefix('cige_')}, mean over σ", name, None))
     rows += [
         (f"… {scores[0].removeprefix('cige_')}, σ = {sigma}", scores[0], level)
         for level, sigma in enumerate(SIGMAS)
-    ]  # type: ignore[misc]
+    ]
     rows += [
         ("PSNR, dB, mean over σ", "psnr", None),
         (f"{results['distance_name'].replace('_', ' ')} of samples", "distance", None),

@@ -68,13 +68,15 @@ class _Run:
         settings["list of images"] = photos.digest()[:12]
         self.checkpoint = Checkpoint(folder, settings, objective.state, self.optimizer, self.scaler)
         self.saved = self.checkpoint.restore()
+        if len(set(ranks.gather([self.saved]))) > 1:
+            raise ValueError(f"the processes find different checkpoints; all must share {folder}")
         on_gpus = ranks.count() > 1 and device.type == "cuda"
         if on_gpus:
             torch.cuda.set_device(device)
         self.group: Any = distributed.new_group(backend="nccl") if on_gpus else None
 
     def finish(self) -> Denoiser:
-        steps, first = self.recipe.steps, self.saved
+        steps, size, first = self.recipe.steps, self.recipe.batch_size, self.saved
         with contextlib.ExitStack() as stack:
             bar = stack.enter_context(
                 tqdm(total=steps, initial=first, desc=self.folder.name, unit="step",
@@ -85,7 +87,6 @@ class _Run:
                 log = stack.enter_context(writer(str(self.folder / LOGS), purge_step=first))
             # Weights are saved only once they have given a finite loss, so the last ones are
             # tried on one more batch.
-            size = self.recipe.batch_size
             places = (ranks.share(range(i * size, (i + 1) * size)) for i in range(first, steps + 1))
             batches = stack.enter_context(
                 contextlib.closing(prefetched(self.views.__getitem__, places))
@@ -129,7 +130,8 @@ class _Run:
             self.scaler.scale(loss).backward()
             total += loss.detach()
         if ranks.count() > 1:
-            self._add_across_processes([total, *(weight.grad for weight in self.weights)])  # type: ignore[list-item]
+            gradients = [weight.grad for weight in self.weights if weight.grad is not None]
+            self._add_across_processes([total, *gradients])
         self.scaler.unscale_(self.optimizer)
         norm = float(torch.nn.utils.clip_grad_norm_(self.weights, MAX_NORM))
         # In fp16 a gradient may overflow; the scaler then skips the step.

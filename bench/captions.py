@@ -1,0 +1,53 @@
+"""The metrics of text on real photos, with their own captions and with other photos'."""
+
+import argparse
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import torch
+
+from bench.report import table
+from cige_fast.batches import one_pass
+from cige_fast.cli.common import add_device
+from cige_fast.metrics import alignment, objects
+from cige_fast.metrics.captions import Prompt, read_prompts
+from cige_fast.sources import list_source
+
+
+def main(args: argparse.Namespace) -> None:
+    images = list_source(args.photos)
+    prompts, pool = read_prompts(args.captions, images)
+    clip = alignment.Clip(args.clip, args.device)
+    detector = objects.Detector(objects.DETECTOR, objects.THRESHOLD, args.device)
+    seen = one_pass([item for _, item in images], {"clip": clip, "detector": detector}, "photos")
+    embeddings, found = torch.cat(seen["clip"]), sum(seen["detector"], [])
+
+    def row(name: str, given: list[Prompt]) -> list[str]:
+        values = [
+            *objects.object_accuracy([prompt.classes() for prompt in given], found)[:2],
+            objects.counting_alignment([prompt.stated_counts() for prompt in given], found)[0],
+        ]
+        if all(captions := [prompt.captions for prompt in given]):
+            values.append(alignment.clip_scores(clip, embeddings, captions).mean())
+            values.append(alignment.r_precision(clip, embeddings, captions, pool, 0))
+            values.append(
+                fmean(alignment.positional_alignment(clip, embeddings, captions).values())
+            )
+        return [name, *(f"{value:.3g}" for value in values), *[""] * (6 - len(values))]
+
+    shuffled = [prompts[i] for i in np.random.default_rng(0).permutation(len(prompts))]
+    rows = [row("own captions", prompts), row("shuffled captions", shuffled)]
+    if args.instances:
+        rows.append(row("labelled boxes", read_prompts(args.instances, images)[0]))
+    print(table(["", "SOA-I", "SOA-C", "counting", "CLIPScore", "R-precision", "position"], rows))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--photos", metavar="FOLDER", required=True)
+    parser.add_argument("--captions", metavar="FILE", type=Path, required=True)
+    parser.add_argument("--instances", metavar="FILE", type=Path)
+    parser.add_argument("--clip", default=alignment.CLIP)
+    add_device(parser)
+    main(parser.parse_args())
