@@ -54,6 +54,6 @@ $(BIN)/python:
 
 # The tests use torch-fidelity without torchvision, which would pin the build of torch.
 $(VENV)/.demo $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: $(SOURCES) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile "$(TORCH)" --editable ".[$*]"
 	$(if $(filter demo,$*),,$(BIN)/python -m pip install --quiet --no-deps "torch-fidelity>=0.4")
 	touch $@

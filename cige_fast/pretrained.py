@@ -20,9 +20,15 @@ def load(
     kind: str, source: storage.PathLike, extra: str, unused: tuple[str, ...] = (), **options: Any
 ) -> Any:
     """A transformers model in float32. Only weights whose names start as in `unused` may be new."""
-    model, report = getattr(require("transformers", extra), kind).from_pretrained(
-        source, dtype=torch.float32, output_loading_info=True, **options
-    )
+    transformers = require("transformers", extra)
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # its table of unused weights alarms for nothing
+    try:
+        model, report = getattr(transformers, kind).from_pretrained(
+            source, dtype=torch.float32, output_loading_info=True, **options
+        )
+    finally:
+        transformers.logging.set_verbosity(verbosity)
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
         raise ValueError(
             f"{source} is not a trained {type(model).__name__}: it lacks {len(missing)} of the "

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 ROOT = Path(__file__).parent.parent
 OFFLINE = """
@@ -22,9 +23,9 @@ sys.exit(cige_fast.cli.main(["score", "photo.png", "photo.png", "--json", "--bac
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_elsewhere_it_scores_offline(source, photos, tmp_path):
-    from PIL import Image
-
+def test_installed_elsewhere_it_scores_offline(source, photos, tmp_path, monkeypatch):
+    # Packaging is what is checked here, and the optimiser is most of a build's time.
+    monkeypatch.setenv("CMAKE_ARGS", "-DCMAKE_CXX_FLAGS_RELEASE=-O0")
     if source == "wheel":
         subprocess.run([sys.executable, "-m", "build", "-o", tmp_path, ROOT], check=True)
         [package] = tmp_path.glob("*.whl")

@@ -35,7 +35,7 @@ _PLURALS = {
 _OTHER_THINGS = _words("""
     station stop track yard platform terminal lane rack paper brush seat lid roll tower room
     sheet park food pad cloth stand shelf case field game juice pie shop store wash engine wing
-    cutter box opener cap lamp top area trail
+    cutter box opener cap lamp top area trail tunnel
 """)
 _NOT_THE_THING = frozenset(("toy", "stuffed", "no", "without"))
 _NUMBERS = {

@@ -13,20 +13,13 @@ from torch.nn import functional as F
 
 from cige_fast.ops import score
 from cige_fast.ops.backend import register
-from cige_fast.ops.frequency import FrequencyTable
 
 MOST_OF_NORM = 0.75  # the share of the squared norm that one block may take with it
 
 
-def reference_pair(
-    grids: tuple[Tensor, Tensor],
-    table: FrequencyTable,
-    documents: int,
-    n: int,
-    threshold: int,
-    form: int,
-) -> Tensor:
-    hits, idf, (ours, theirs) = score.reference_terms(grids, table, documents, n, threshold, form)
+def reference_pair(grids: tuple[Tensor, Tensor], *settings: Any) -> Tensor:
+    hits, idf, (ours, theirs) = score.reference_terms(grids, *settings)
+    n, _, form = settings[-3:]
     height, width = grids[0].shape
     if not ours @ theirs > 0:
         return ours.new_zeros(height, width)

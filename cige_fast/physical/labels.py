@@ -1,5 +1,6 @@
 """Labelled images, and their split into training, validation and test."""
 
+import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -41,9 +42,10 @@ class Example:
 
 def _plain(value: Any) -> str:
     """A cell as text, the same however a spreadsheet or a data frame wrote it."""
-    text = " ".join(unicodedata.normalize("NFC", "" if value is None else str(value)).split())
-    whole, _, fraction = text.replace(",", ".").partition(".")
-    return whole if whole.isdecimal() and not fraction.strip("0") else text.casefold()
+    text = " ".join(unicodedata.normalize("NFKC", "" if value is None else str(value)).split())
+    if re.fullmatch(r"\d{1,15}([.,]0*)?(e\+?0+)?", text := text.casefold()):
+        return re.split("[.,e]", text)[0]
+    return text
 
 
 def _truth(place: str, column: str, value: Any) -> int:
