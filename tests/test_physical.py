@@ -202,7 +202,7 @@ def test_the_best_epoch_is_kept():
     def loss(_):  # training pushes the weight up, and validation is best near 1
         return -module.weight.sum() if module.training else (module.weight.sum() - 1).abs()
 
-    best = fit(module, loss, lambda: np.arange(2), np.arange(2), 10, 2, 0.5, "")
+    best = fit(module, {module: 0.5}, loss, lambda: np.arange(2), np.arange(2), 10, 2, "")
     assert 1 < best["epoch"] < 5 and best["validation_loss"] == pytest.approx(
         abs(module.weight.item() - 1)
     )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cige_fast import pretrained, storage
 from cige_fast.extras import require
@@ -81,6 +81,12 @@ class Inception(Backbone):
             )
         except Exception as error:
             raise ValueError(f"{weights} does not hold Inception-v3's weights: {error}") from error
+        for layer in network.modules():
+            if isinstance(layer, module.BasicConv2d):
+                layer.conv, layer.bn = (
+                    nn.utils.fuse_conv_bn_eval(layer.conv, layer.bn),
+                    nn.Identity(),
+                )
         self.network = pretrained.for_inference(network, device)
         self.device = device
 

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -16,20 +16,20 @@ WARMUP = 0.1
 
 def fit(
     module: nn.Module,
+    rates: Mapping[nn.Module, float],
     loss: Loss,
     epoch: Callable[[], np.ndarray],
     validation: np.ndarray,
     epochs: int,
     batch_size: int,
-    rate: float,
     about: str,
 ) -> dict[str, float]:
     """Leaves the module as it was after the epoch with the lowest validation loss.
 
-    `epoch` draws the order of an epoch's examples.
+    `rates` has the peak learning rate of each part that is trained. `epoch` draws the order of
+    an epoch's examples.
     """
-    weights = [weight for weight in module.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(weights, rate, fused=True)
+    optimizer = torch.optim.AdamW([{"params": part.parameters()} for part in rates], fused=True)
     best, kept, step = {"validation_loss": math.inf}, {}, 0
     for number in range(1, epochs + 1):
         order = epoch()
@@ -39,10 +39,11 @@ def fit(
         for start in tqdm(starts, f"{about}, epoch {number} of {epochs}", disable=None, delay=1):
             steps, step = epochs * len(starts), step + 1
             rising, falling = step / (WARMUP * steps), (steps + 1 - step) / ((1 - WARMUP) * steps)
-            optimizer.param_groups[0]["lr"] = rate * min(1, rising, falling)
+            for group, rate in zip(optimizer.param_groups, rates.values(), strict=True):
+                group["lr"] = rate * min(1, rising, falling)
             optimizer.zero_grad()
             loss(order[start : start + batch_size]).backward()
-            if not torch.nn.utils.clip_grad_norm_(weights, 1.0).isfinite():
+            if not torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0).isfinite():
                 raise ValueError(f"training diverged in epoch {number}; lower the learning rate")
             optimizer.step()
         module.eval()

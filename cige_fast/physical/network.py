@@ -48,7 +48,7 @@ class Network(nn.Module):
             [nn.Linear(width, HIDDEN), nn.ReLU(), nn.Dropout(DROPOUT)] if method == "clip" else []
         )
         self.head = nn.Sequential(*hidden, last)
-        # A frozen encoder's embeddings are standardised.
+        # Embeddings differ little beside what they share, so they are standardised.
         self.head.register_buffer("centre", torch.zeros(width))
         self.head.register_buffer("spread", torch.ones(width))
 

@@ -9,7 +9,7 @@ from typing import IO, Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from tqdm import tqdm
 
@@ -31,6 +31,7 @@ DEFAULTS = {
     "clip": ("openai/clip-vit-base-patch32", 10, 5e-6),
     "image": ("facebook/dinov2-small", 0, 1e-5),
 }
+NEW_HEAD = 10  # times the encoder's learning rate, as the head starts from nothing
 HEAD_STEPS, HEAD_BATCH, HEAD_RATE = 1500, 32, 1e-3
 
 
@@ -214,8 +215,16 @@ class _Run:
         loss, epoch = (
             (self._contrastive(), self._balanced) if contrastive else (classifying, self._shuffled)
         )
-        settings = epochs, recipe.batch_size, float(recipe.learning_rate or 0)
-        return fit(self.network, loss, epoch, self.parts["validation"], *settings, "encoder")
+        network, rate = self.network, float(recipe.learning_rate or 0)
+        if not contrastive:
+            self._standardise(self._frozen(self._shuffled()[: 2 * CHUNK]))
+        rates = {network.encoder: rate, network.head: NEW_HEAD * rate}
+        validation = self.parts["validation"]
+        return fit(network, rates, loss, epoch, validation, epochs, recipe.batch_size, "encoder")
+
+    def _standardise(self, embeddings: Tensor) -> None:
+        head, spread = self.network.head, embeddings.std(0)
+        head.centre, head.spread = embeddings.mean(0), spread.clamp_min(0.1 * spread.mean() + 1e-12)
 
     def _fit_head(self) -> dict[str, float]:
         train, validation = self.parts["train"], self.parts["validation"]
@@ -223,11 +232,11 @@ class _Run:
         own = torch.stack([self._frozen(train, bool(mirrored)) for mirrored in range(mirrors)])
         embeddings = own.new_zeros(mirrors, len(self.examples), own.shape[2])
         embeddings[:, train], embeddings[:, validation] = own, self._frozen(validation)
-        spread = own.std((0, 1))
-        head.centre, head.spread = own.mean((0, 1)), spread.clamp_min(0.01 * spread.mean() + 1e-12)
+        self._standardise(own.flatten(0, 1))
         epochs = max(5, min(100, HEAD_STEPS * HEAD_BATCH // len(train)))
 
         def loss(some: np.ndarray) -> Tensor:
             return self._loss(embeddings[self.rng.integers(mirrors, size=len(some)), some], some)
 
-        return fit(head, loss, self._shuffled, validation, epochs, HEAD_BATCH, HEAD_RATE, "head")
+        rates: dict[nn.Module, float] = {head: HEAD_RATE}
+        return fit(head, rates, loss, self._shuffled, validation, epochs, HEAD_BATCH, "head")

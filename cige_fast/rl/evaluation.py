@@ -1,6 +1,7 @@
 """How well a consistency model denoises held-out photos, and how real its samples look."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -60,8 +61,10 @@ class Evaluation:
         count: int,
         seed: int = 0,
         most_heldout: int = MOST_HELDOUT,
+        entropy: bool = True,
     ) -> None:
         self.rewards, self.backbone, self.count, self.seed = rewards, backbone, count, seed
+        self.entropy = entropy
         self.shape = like.size, like.class_count
         chosen = range(0, len(heldout.items), -(-len(heldout.items) // most_heldout))
         self.photos = np.stack([square(heldout.items[i], like.size) for i in chosen])
@@ -76,12 +79,13 @@ class Evaluation:
         batches = prefetched(lambda position: views[position][0], in_runs(range(count), BATCH))
         self.real, self.real_entropy = self._describe(batches)
 
-    def _describe(self, batches: Iterable[Any]) -> tuple[Statistics, float]:
+    def _describe(self, batches: Iterable[Any]) -> tuple[Statistics, float | None]:
         parts, entropies = [], []
         for batch in batches:
             parts.append(self.backbone(list(batch)))
-            entropies.append(token_entropy(self.rewards[0].tokenize(batch)))
-        return Statistics.of(Outputs.join(parts).features), float(torch.cat(entropies).mean())
+            if self.entropy:
+                entropies += token_entropy(self.rewards[0].tokenize(batch)).tolist()
+        return Statistics.of(Outputs.join(parts).features), fmean(entropies) if entropies else None
 
     def __call__(self, model: Denoiser) -> dict[str, Any]:
         """The lists hold a mean for each of SIGMAS."""

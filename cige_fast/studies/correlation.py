@@ -39,7 +39,14 @@ def of_models(
     """CIGE of denoised held-out photos, and the distance of one-step samples from the real set."""
     first, points = Denoiser.load(folders[0]), {}
     evaluation = Evaluation(
-        first, Photos(heldout), Photos(real or heldout), [reward], backbone, count, seed
+        first,
+        Photos(heldout),
+        Photos(real or heldout),
+        [reward],
+        backbone,
+        count,
+        seed,
+        entropy=False,
     )
     for folder in tqdm(folders, unit="checkpoint", disable=None):
         result = evaluation(Denoiser.load(folder).to(device))
