@@ -40,13 +40,16 @@ def rows(request, reward):
     found = []
     yield found
     if path := request.config.getoption("--results"):
+        # A partial run replaces only the comparisons that it made.
+        earlier = json.loads(path.read_text())["rows"] if path.exists() else []
+        measured = {row["work"] for row in found}
         results = {
             "cpu": cpuinfo.get_cpu_info()["brand_raw"],
             "simd": cpp().variant(),
             "threads": torch.get_num_threads(),
             "versions": {name: importlib.metadata.version(name) for name in PACKAGES},
             "signature": reward.signature,
-            "rows": found,
+            "rows": [row for row in earlier if row["work"] not in measured] + found,
         }
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
