@@ -52,8 +52,10 @@ gpu-check:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# The tests use torch-fidelity without torchvision, which would pin the build of torch.
+# torch-fidelity goes apart: its torchvision would pin the build of torch, and without that it
+# breaks the import of torchmetrics.
 $(VENV)/.demo $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: $(SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile "$(TORCH)" --editable ".[$*]"
-	$(if $(filter demo,$*),,$(BIN)/python -m pip install --quiet --no-deps "torch-fidelity>=0.4")
+	$(if $(filter demo,$*),,$(BIN)/python -m pip install --quiet --no-deps --upgrade \
+		--target $(VENV)/peers "torch-fidelity>=0.4")
 	touch $@

@@ -25,7 +25,6 @@ PACKAGES = (
     "numba",
     "pycocoevalcap",
     "vector-quantize-pytorch",
-    "torch-fidelity",
     "torchmetrics",
 )
 
@@ -43,13 +42,15 @@ def rows(request, reward):
         # A partial run replaces only the comparisons that it made.
         earlier = json.loads(path.read_text())["rows"] if path.exists() else []
         measured = {row["work"] for row in found}
+        merged = [row for row in earlier if row["work"] not in measured] + found
+        works = [row["work"] for row in earlier + found]
         results = {
             "cpu": cpuinfo.get_cpu_info()["brand_raw"],
             "simd": cpp().variant(),
             "threads": torch.get_num_threads(),
             "versions": {name: importlib.metadata.version(name) for name in PACKAGES},
             "signature": reward.signature,
-            "rows": [row for row in earlier if row["work"] not in measured] + found,
+            "rows": sorted(merged, key=lambda row: works.index(row["work"])),
         }
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")

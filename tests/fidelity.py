@@ -1,5 +1,6 @@
 """torch-fidelity, also where torchvision is not installed: its Inception does not use it."""
 
+import functools
 import importlib.util
 import sys
 import types
@@ -20,17 +21,15 @@ class _Anything(types.ModuleType):
         return type(name, (), {}) if name[0].isupper() else _Anything(name)
 
 
+@functools.cache
 def load():
-    if not importlib.util.find_spec("torch_fidelity"):
-        pytest.skip("needs torch-fidelity")
-    missing = (
-        []
-        if importlib.util.find_spec("torchvision")
-        else ["", ".datasets", ".transforms", ".transforms.functional"]
-    )
     with pytest.MonkeyPatch.context() as patch:
-        for name in missing:
-            patch.setitem(sys.modules, f"torchvision{name}", _Anything(name))
+        patch.setattr(sys, "path", [*sys.path, str(Path(sys.prefix, "peers"))])  # see the Makefile
+        if not importlib.util.find_spec("torch_fidelity"):
+            pytest.skip("needs torch-fidelity")
+        if not importlib.util.find_spec("torchvision"):
+            for name in "", ".datasets", ".transforms", ".transforms.functional":
+                patch.setitem(sys.modules, f"torchvision{name}", _Anything(name))
         return importlib.import_module("torch_fidelity")
 
 

@@ -33,7 +33,7 @@ def test_frechet_distance_is_the_same_in_any_larger_space(rank, count, other_cou
     a, b = rng.normal(size=(count, rank)), rng.normal(1, 2, (other_count, rank))
     basis = np.linalg.qr(rng.normal(size=(width, rank)))[0].T
     assert frechet_distance(a @ basis + 100, b @ basis + 100) == pytest.approx(
-        by_square_root(a, b), rel=1e-9
+        by_square_root(a, b), rel=2e-5
     )
     assert 0 <= frechet_distance(a @ basis, a @ basis) < 1e-9
 

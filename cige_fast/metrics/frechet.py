@@ -13,7 +13,7 @@ from cige_fast.metrics.features import as_features, check_widths
 from cige_fast.ops.backend import in_float64
 
 FORMAT_VERSION = 1
-_ROWS = 4096  # of the features, in float64 at once
+_ROWS = 1024  # of the features, in float64 at once
 
 
 class Statistics:
@@ -44,19 +44,23 @@ class Statistics:
         else:
             covariance = mean.new_zeros(width, width)
             for rows in centred:
-                covariance.addmm_(rows.T, rows)
+                covariance += _products(rows.T, rows.T)
             root = _root(covariance)
         return cls(mean.cpu(), root.cpu(), backbone, features)
 
     def distance(self, other: Self) -> float:
-        """The trace of (Σ₁Σ₂)^½ is the sum of the singular values of one root times the other.
-
-        That takes no square root of a rounded eigenvalue, so it holds at any rank.
-        """
+        """The trace of (Σ₁Σ₂)^½ is the sum of the singular values of one root times the other."""
         check_widths(len(self.mean), len(other.mean))
-        shared = torch.linalg.svdvals(self.root @ other.root.T).sum()
-        spreads = self.root.square().sum() + other.root.square().sum() - 2 * shared
-        return float((self.mean - other.mean).square().sum() + spreads.clamp_min(0))
+        apart = (self.mean - other.mean).square().sum()
+        spreads = self.root.square().sum() + other.root.square().sum()
+        cross = _products(*sorted((self.root, other.root), key=len))
+        # Their squares are quicker to find, but the root of a small one magnifies its rounding.
+        squares = torch.from_numpy(np.linalg.eigvalsh(_products(cross, cross).numpy())).clamp_min(0)
+        values = squares.sqrt()
+        doubt = ((squares + 1e-15 * squares[-1:]).sqrt() - values).sum()
+        if doubt > 1e-5 * (apart + spreads - 2 * values.sum()):
+            values = torch.linalg.svdvals(cross)
+        return float(apart + (spreads - 2 * values.sum()).clamp_min(0))
 
     def save(self, path: storage.PathLike) -> None:
         """As `mu` and `sigma` in an .npz file, which other FID tools read too."""
@@ -100,6 +104,11 @@ def arrays_in(path: Path) -> set[str]:
         return set()
     with zipfile.ZipFile(path) as file:
         return {name.removesuffix(".npy") for name in file.namelist()}
+
+
+def _products(rows: Tensor, others: Tensor) -> Tensor:
+    """`rows @ others.T`. On a CPU NumPy's is the faster, and halves the work if they are one."""
+    return torch.from_numpy(rows.numpy() @ others.numpy().T) if rows.is_cpu else rows @ others.T
 
 
 def _root(covariance: Tensor) -> Tensor:

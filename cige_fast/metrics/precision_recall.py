@@ -37,7 +37,7 @@ class _Points:
         """The squared distances of some pairs, from their differences."""
         parts = (
             ((self.exact[ours].double() - other.exact[theirs]) / self.scale).square().sum(1)
-            for ours, theirs in zip(rows.split(256), columns.split(256), strict=True)
+            for ours, theirs in zip(rows.split(32), columns.split(32), strict=True)
         )
         return torch.cat(list(parts))
 
@@ -86,14 +86,21 @@ def _distinct(features: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _inside(
-    tile: Tensor, points: _Points, rows: slice, balls: _Points, columns: slice, radii: Tensor
+    tile: Tensor,
+    points: _Points,
+    rows: slice,
+    balls: _Points,
+    columns: slice,
+    radii: Tensor,
+    known: Tensor,
 ) -> Iterator[Tensor]:
-    """Those of a tile's points that lie in one of its balls."""
-    margin, nearest = (tile - radii[columns].float()).min(1)
-    open_rows = (margin <= 0).nonzero()[:, 0]
-    ball = nearest[open_rows] + columns.start
+    """Those of a tile's points that lie in one of its balls, and are not `known` to already."""
+    margins = tile - radii[columns].float()
+    open_rows = ((margins.amin(1) <= 0) & (known[rows] == 0)).nonzero()[:, 0]
+    margin, nearest = margins[open_rows].min(1)
+    ball = nearest + columns.start
     slack = 2 * ROUNDING * (points.squares[rows][open_rows] + balls.squares[ball])
-    sure = margin[open_rows] + slack < 0
+    sure = margin + slack < 0
     yield open_rows[sure] + rows.start
     doubtful = open_rows[~sure]
     row, ball = (tile[doubtful] <= radii[columns]).nonzero().unbind(1)
@@ -122,8 +129,8 @@ def precision_recall(generated: Any, reference: Any, k: int = NEIGHBOURS) -> tup
         for rows in ours.tiles:
             for columns in theirs.tiles:
                 tile = ours.screened(rows, theirs, columns)
-                for found in _inside(tile, ours, rows, theirs, columns, their_radii):
+                for found in _inside(tile, ours, rows, theirs, columns, their_radii, precise):
                     precise[found] = ours.copies[found]
-                for found in _inside(tile.T, theirs, columns, ours, rows, our_radii):
+                for found in _inside(tile.T, theirs, columns, ours, rows, our_radii, recalled):
                     recalled[found] = theirs.copies[found]
     return int(precise.sum()) / len(first), int(recalled.sum()) / len(second)
