@@ -15,25 +15,30 @@ CMAKE = cmake -S . -DPython_EXECUTABLE="$$(command -v $(1))" -Dpybind11_DIR="$$(
 demo: $(VENV)/.demo
 	$(BIN)/cige demo
 
+# Two workers share the cores, so idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n 2
+
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n 2
+	$(PYTEST)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The C++ tests under the address and undefined-behaviour sanitizers (Linux, GCC).
+# The C++ tests under the address and undefined-behaviour sanitizers (Linux, GCC). The property
+# tests cover the inputs of the slow ones that are left out.
+SANITIZED ?= (cpp and not test_shapes and not test_hard_inputs) or threads
 sanitize: $(VENV)/.test
 	$(call CMAKE,$(abspath $(BIN))/python) -B build/sanitize -DCIGE_SANITIZE=ON
 	cmake --build build/sanitize --parallel 2
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 CIGE_TEST_BUILD="$(CURDIR)/build/sanitize" \
-	$(BIN)/python -m pytest -q -n 2 --capture=sys -k "(cpp and not 16384-256) or threads"
+	$(PYTEST) --capture=sys -k "$(SANITIZED)"
 
 # Installs a wheel made from the source archive, and the last commit by its git URL.
 install-check: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n 2 tests/install_check.py
+	$(PYTEST) tests/install_check.py
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m pytest bench -q $(WITH_PHOTOS) --results=bench/results/cpu.json

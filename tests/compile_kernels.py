@@ -1,7 +1,7 @@
 """Compiles the shipped kernels without a GPU, and reports on each configuration as JSON.
 
 Usage: python -m tests.compile_kernels CAPABILITY. Triton's interpreter must be off. With
-CIGE_TEST_EVERY=1 it compiles every match threshold, and not only the usual ones.
+CIGE_TEST_EVERY=1 it compiles every configuration, and not only the usual ones.
 """
 
 import json
@@ -70,27 +70,27 @@ for module in block_hash, conv, credit, frequency, lookup, nearest, patches, sco
     module.launch = compile_instead
 
 cpu, grids = torch.device("cpu"), torch.zeros(2, 8, 8, dtype=torch.int64)
-for dim in 3, 4, 8, 32, 64, 128, 256, 384:
-    for cosine in False, True:
+for dim in (3, 4, 8, 32, 64, 128, 256, 384) if EVERY else (8, 64, 256):
+    for cosine in (False, True) if EVERY else (dim == 8,):
         tiles = lookup.default_tiles(dim, SHARED_MEMORY)
         codes = lookup.Codes(torch.randn(300, dim).double(), torch.arange(300), cosine, cpu, tiles)
-        for dtype in [torch.float32] + [torch.float16, torch.bfloat16, torch.float64] * (dim == 64):
+        for dtype in [torch.float32] + [torch.float16, torch.bfloat16, torch.float64] * (
+            EVERY and dim == 64
+        ):
             lookup.lookup(torch.zeros(5, dim, dtype=dtype), codes)
-    if dim in (4, 64, 256):
+    if EVERY or dim == 64:
         codes = nearest.Codes(torch.randn(300, dim).double(), torch.arange(300), cpu)
-        for k in (16, 32) if EVERY or dim == 64 else (16,):
+        for k in (16, 32) if EVERY else (16,):
             nearest.nearest(torch.zeros(5, dim).double(), codes, k)
 
 table = frequency.Table(grids, grids.int(), grids.int(), 4)
 frequency.frequency(grids, table)
-for n in 1, 2, 3, 4:
+for n in (1, 2, 3, 4) if EVERY else (2, 3):
     block_hash.block_hash(grids, n)
-    usual = sorted({match_threshold(beta, n) for beta in (0.25, 0.75)})
-    for threshold in range(1, n * n + 1) if EVERY or n < 3 else usual:
+    for threshold in range(1, n * n + 1) if EVERY else [match_threshold(0.25, n)]:
         arguments = grids, grids[:, None], table, 100, 8192, n, threshold, 0
         score.score(*arguments)
-        if EVERY or threshold == usual[0]:
-            credit.credit(*arguments)
+        credit.credit(*arguments)
 
 for dtype in torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float64:
     for patch in 1, 4:

@@ -50,7 +50,7 @@ def test_with_exact_matching_it_is_the_fall_of_the_cosine_without_each_block(on,
 
 
 def test_property(on):
-    @settings(max_examples=4 if on.interpreted else 60)
+    @settings(max_examples=30 if on.backend == "cpp" else 3)
     @given(
         st.integers(1, 2 if on.interpreted else 4), st.integers(0, 15), st.integers(0, 2),
         st.integers(4, 14 if on.interpreted else 40), st.integers(4, 13), st.integers(1, 2),

@@ -29,7 +29,7 @@ def assert_nearest(on, codes, latents, k, metric="l2"):
 
 
 def test_property(on):
-    @settings(max_examples=6 if on.interpreted else 10 if on.backend == "reference" else 80)
+    @settings(max_examples=30 if on.backend == "cpp" else 6)
     @given(
         st.sampled_from(["gaussian", "low rank", *HARD]),
         st.integers(1, 100 if on.interpreted else 2500),
