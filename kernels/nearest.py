@@ -131,6 +131,6 @@ def nearest(latents: Tensor, codes: Codes, k: int) -> tuple[Tensor, Tensor]:
         aligned(latents), aligned(centred), (lengths * shrink).float(), *codes.parts, ids,
         distances, count, len(codes.parts[2]), k,
         DIM=dim, PADDED=padded, ROWS=ROWS, CODES=CODES, SLOTS=max(16, power_of_two(k)),
-        num_stages=2, maxnreg=255,
+        num_warps=8, num_stages=2, maxnreg=255,
     )  # fmt: skip
     return ids, distances
