@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from bench.report import table
-from cige_fast.batches import one_pass
 from cige_fast.cli.common import add_device
+from cige_fast.data.batches import one_pass
+from cige_fast.data.sources import list_source
 from cige_fast.metrics import alignment, objects
 from cige_fast.metrics.captions import Prompt, read_prompts
-from cige_fast.sources import list_source
 
 
 def main(args: argparse.Namespace) -> None:

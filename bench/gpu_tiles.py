@@ -11,7 +11,7 @@ from triton.runtime.errors import OutOfResources
 
 import cige_fast as cige
 from bench import workloads
-from cige_fast.images import Pixels
+from cige_fast.data.images import Pixels
 from cige_fast.kernels import conv, launch, lookup, score
 from cige_fast.tokenizers.vqvae import PATCH
 from tests.inputs import codes_and_latents

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from cige_fast.batches import in_runs
 from cige_fast.cli.common import add_device, add_settings, make_settings
+from cige_fast.data.batches import in_runs
 from cige_fast.physical import Recipe, Scorer, train
 from cige_fast.physical.scorer import assess
 from tests import people

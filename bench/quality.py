@@ -7,8 +7,8 @@ import numpy as np
 
 import cige_fast as cige
 from bench import workloads
-from cige_fast import damage
-from cige_fast.sources import list_images
+from cige_fast.data import damage
+from cige_fast.data.sources import list_images
 
 LEVELS = {
     "noise": (damage.noise, (0.25, 0.5, 0.75)),

@@ -9,9 +9,10 @@ from PIL import Image
 import cige_fast as cige
 from bench import cpu_peers, workloads
 from bench.torch_peers import eager_encoder
-from cige_fast import cli, damage
-from cige_fast.files import read_image
-from cige_fast.images import Pixels
+from cige_fast import cli
+from cige_fast.data import damage
+from cige_fast.data.files import read_image
+from cige_fast.data.images import Pixels
 
 
 def close_to(expected, tolerance=5e-3):

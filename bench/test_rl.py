@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from cige_fast.images import Pixels
+from cige_fast.data.images import Pixels
 from cige_fast.ops.credit import credit
 from cige_fast.ops.nearest import nearest
 from cige_fast.rl import reward_loss

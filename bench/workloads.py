@@ -8,11 +8,11 @@ from PIL import Image
 from torch import Tensor
 
 import cige_fast as cige
-from cige_fast import damage
 from cige_fast.cli.demo import sample_photos
-from cige_fast.files import read_any
-from cige_fast.images import Pixels
-from cige_fast.sources import list_images
+from cige_fast.data import damage
+from cige_fast.data.files import read_any
+from cige_fast.data.images import Pixels
+from cige_fast.data.sources import list_images
 from cige_fast.tokenizers.vqvae import PATCH, VQVAE
 from tests import oracle
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cige_fast import storage
-from cige_fast.ops.checks import ID_LIMIT, as_tokens, check_ids
+from cige_fast.base import storage
+from cige_fast.ops.tokens import ID_LIMIT, as_tokens, check_ids
 from cige_fast.references import References
 from cige_fast.tokenizers import TokenizerLike, load_tokenizer
 

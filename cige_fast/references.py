@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cige_fast.images import Images, Range, Size
+from cige_fast.base.checks import FLOATS, as_tensor
+from cige_fast.data.images import Images, Range, Size
 from cige_fast.ops.backend import to_device
-from cige_fast.ops.checks import FLOATS, as_tensor, as_tokens
+from cige_fast.ops.tokens import as_tokens
 from cige_fast.scoring import check_batch_sizes
 
 

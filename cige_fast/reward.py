@@ -6,15 +6,15 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from cige_fast.images import Images, Size, as_range
+from cige_fast.base.numerics import Precision, check_precision
+from cige_fast.base.storage import PathLike
+from cige_fast.data.images import Images, Size, as_range
 from cige_fast.index import Index
 from cige_fast.ops.backend import Backend, check_backend, to_device
-from cige_fast.ops.checks import check_ids
-from cige_fast.ops.conv import Precision, check_precision
 from cige_fast.ops.score import TermFrequency, match_threshold, tf_form
+from cige_fast.ops.tokens import check_ids
 from cige_fast.references import References, as_references
 from cige_fast.scoring import agreement, check_batch_sizes, has_nan, score_tokens
-from cige_fast.storage import PathLike
 from cige_fast.tokenizers import TokenizerLike, load_tokenizer
 from cige_fast.version import __version__
 

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 from cige_fast.index import Index
 from cige_fast.ops.backend import Backend, can_wait, to_device
-from cige_fast.ops.checks import as_tokens, check_ids
 from cige_fast.ops.score import TermFrequency, match_threshold, reference_hits, score, tf_form
+from cige_fast.ops.tokens import as_tokens, check_ids
 
 
 def score_tokens(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cige_fast as cige
-from cige_fast import damage
+from cige_fast.data import damage
 
 
 @pytest.fixture(scope="module")

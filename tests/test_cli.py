@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 
 import cige_fast as cige
-from cige_fast import damage
 from cige_fast.cli import main
+from cige_fast.data import damage
 
 
 @pytest.fixture
@@ -202,9 +202,9 @@ def test_tokenizer_train(folders, photos, capsys):
 
 
 def test_the_folded_encoder_equals_the_trained_one():
-    from cige_fast.images import Pixels
-    from cige_fast.tokenizers.networks import Encoder
+    from cige_fast.data.images import Pixels
     from cige_fast.tokenizers.vqvae import VQVAE
+    from cige_fast.training.networks import Encoder
 
     torch.manual_seed(0)
     encoder, images = Encoder(), torch.rand(2, 3, 32, 48)

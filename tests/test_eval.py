@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from cige_fast import damage, files
+from cige_fast.data import damage, files
 from cige_fast.metrics import alignment, frechet_distance, load_backbone
 from tests import fidelity
 

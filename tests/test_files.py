@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cige_fast.files import read_image
-from cige_fast.sources import pair_images
+from cige_fast.data.files import read_image
+from cige_fast.data.sources import pair_images
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 
 import cige_fast as cige
-from cige_fast import storage
+from cige_fast.base import storage
 from cige_fast.index import build
 from cige_fast.ops.block_hash import block_hash
 from cige_fast.tokenizers.vqvae import VQVAE

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 import cige_fast as cige
-from cige_fast import damage
+from cige_fast.data import damage
 from cige_fast.integrations import trainers
 
 PROMPTS = "an astronaut", "a cat", "a coffee", "a rocket"

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cige_fast as cige
-from cige_fast.images import Pixels
+from cige_fast.data.images import Pixels
 from cige_fast.ops.backend import cpp, kernels
 from tests import oracle
 from tests.inputs import HARD, codes_and_latents

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cige_fast as cige
-from cige_fast.images import Pixels
+from cige_fast.data.images import Pixels
 from cige_fast.ops.nearest import nearest
 from tests.inputs import HARD, codes_and_latents
 

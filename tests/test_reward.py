@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 import cige_fast as cige
-from cige_fast import damage
+from cige_fast.data import damage
 from cige_fast.ops import backend
 
 

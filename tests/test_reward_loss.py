@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import cige_fast as cige
-from cige_fast.images import Pixels
+from cige_fast.data.images import Pixels
 from cige_fast.rl import reward_loss
 from cige_fast.rl.loss import advantages
 from cige_fast.rl.policy import token_entropy

@@ -14,7 +14,7 @@ import pytest
 import torch
 from PIL import Image
 
-from cige_fast import storage
+from cige_fast.base import storage
 from cige_fast.cli import main
 from cige_fast.rl import checkpoint
 from cige_fast.rl.data import Photos, Views

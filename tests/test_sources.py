@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cige_fast.files import read_any
-from cige_fast.sources import list_source, manifest
+from cige_fast.data.files import read_any
+from cige_fast.data.sources import list_source, manifest
 
 PIXELS = np.random.default_rng(0).integers(256, size=(3, 5, 6, 3), dtype=np.uint8)
 

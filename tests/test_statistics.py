@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from cige_fast.statistics import bootstrap
+from cige_fast.report.statistics import bootstrap
 
 
 @pytest.mark.parametrize("count", [3, 10, 100])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cige_fast import damage
+from cige_fast.data import damage
 from cige_fast.studies import correlation
 
 stats = pytest.importorskip("scipy.stats")

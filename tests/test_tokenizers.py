@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import cige_fast as cige
-from cige_fast import damage
 from cige_fast.cli import main
+from cige_fast.data import damage
 from cige_fast.tokenizers import EncoderTokenizer, FunctionTokenizer, from_vqgan
 
 

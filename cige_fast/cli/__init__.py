@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from cige_fast import ranks
+from cige_fast.base import ranks
 from cige_fast.cli import (
     bank,
     compare,

@@ -7,10 +7,10 @@ import sys
 import numpy as np
 import torch
 
-from cige_fast import ranks, storage
 from cige_fast.bank import Bank, compact
+from cige_fast.base import ranks, storage
 from cige_fast.cli.common import Commands, add_actions, add_tokenizer_options, tokenized
-from cige_fast.sources import list_source
+from cige_fast.data.sources import list_source
 from cige_fast.tokenizers import load_tokenizer
 
 

@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from cige_fast import ranks
-from cige_fast.batches import BATCH
+from cige_fast.base import ranks
+from cige_fast.base.numerics import Precision
+from cige_fast.base.settings import Settings
+from cige_fast.data.batches import BATCH
+from cige_fast.data.sources import Item
 from cige_fast.metrics.backbones import INCEPTION, Backbone, load_backbone
 from cige_fast.ops.backend import Backend
-from cige_fast.ops.conv import Precision
 from cige_fast.ops.score import FORMS
 from cige_fast.reward import Reward
-from cige_fast.settings import Settings
-from cige_fast.sources import Item
 from cige_fast.tokenizers import Tokenizer
 
 T = TypeVar("T")

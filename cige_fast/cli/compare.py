@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cige_fast import ranks
+from cige_fast.base import ranks
 from cige_fast.cli.common import Commands, add_reward_options, in_batches, make_reward
-from cige_fast.sources import Item, pair_images
-from cige_fast.statistics import LEVEL, bootstrap
+from cige_fast.data.sources import Item, pair_images
+from cige_fast.report.statistics import LEVEL, bootstrap
 
 RESAMPLES = 10_000
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from cige_fast import damage
+from cige_fast.base.extras import require
 from cige_fast.cli.common import Commands, add_device
-from cige_fast.extras import require
+from cige_fast.data import damage
 from cige_fast.ops.backend import choose, cpp
 from cige_fast.reward import Reward
 

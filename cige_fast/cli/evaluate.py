@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from cige_fast import ranks, storage
+from cige_fast.base import ranks, storage
 from cige_fast.cli.common import (
     Commands,
     add_backbone_options,

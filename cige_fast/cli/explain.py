@@ -9,8 +9,8 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from cige_fast.cli.common import Commands, add_reward_options, make_reward
-from cige_fast.figures import check_picture, save_picture
-from cige_fast.files import read_image
+from cige_fast.data.files import read_image
+from cige_fast.report.figures import check_picture, save_picture
 
 SIDE, MARGIN = 512, 32
 TINT = np.array([255, 0, 160])

@@ -11,12 +11,13 @@ from pathlib import Path
 
 import torch
 
-from cige_fast import ranks, storage
+from cige_fast.base import ranks, storage
+from cige_fast.base.checks import as_integer
 from cige_fast.cli.common import Commands, add_actions, add_tokenizer_options, tokenized
+from cige_fast.data.sources import Item, list_images
 from cige_fast.index import Index, build
 from cige_fast.index.table import FORMAT_VERSION, check_corpus
-from cige_fast.ops.checks import MAX_N, as_integer, as_tokens
-from cige_fast.sources import Item, list_images
+from cige_fast.ops.tokens import MAX_N, as_tokens
 from cige_fast.tokenizers import load_tokenizer
 
 RUN_IMAGES = 4096  # a kill loses at most so many a process

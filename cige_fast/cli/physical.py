@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from cige_fast.batches import one_pass
 from cige_fast.cli.common import Commands, add_actions, add_device, add_settings, make_settings
+from cige_fast.data.batches import one_pass
+from cige_fast.data.sources import list_source
 from cige_fast.physical import Recipe, Scorer, train
 from cige_fast.physical.labels import check_both_classes, read_labels
 from cige_fast.physical.scorer import assess
-from cige_fast.sources import list_source
 
 
 def add_command(commands: Commands) -> None:

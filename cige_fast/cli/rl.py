@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from cige_fast import ranks, storage
-from cige_fast.batches import prefetched
+from cige_fast.base import ranks, storage
+from cige_fast.base.checks import as_integer
 from cige_fast.cli.common import (
     Commands,
     add_actions,
@@ -22,7 +22,7 @@ from cige_fast.cli.common import (
     make_reward,
     make_settings,
 )
-from cige_fast.ops.checks import as_integer
+from cige_fast.data.batches import prefetched
 from cige_fast.rl import experiment, report
 from cige_fast.rl.data import Photos
 from cige_fast.rl.evaluation import BACKBONE, BACKBONE_SIZE, samples

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from cige_fast import ranks, storage
+from cige_fast.base import ranks, storage
 from cige_fast.cli.common import Commands, add_reward_options, make_reward, score_pairs
-from cige_fast.sources import Item, manifest, pair_images
-from cige_fast.statistics import LEVEL, bootstrap
+from cige_fast.data.sources import Item, manifest, pair_images
+from cige_fast.report.statistics import LEVEL, bootstrap
 
 RESAMPLES = 2000
 HEADER = "name,score"

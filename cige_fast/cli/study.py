@@ -8,7 +8,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from cige_fast import figures
+from cige_fast.base.checks import as_integer
+from cige_fast.base.extras import require
 from cige_fast.cli.common import (
     Commands,
     add_actions,
@@ -17,15 +18,14 @@ from cige_fast.cli.common import (
     make_backbone,
     make_reward,
 )
-from cige_fast.extras import require
+from cige_fast.data.sources import Item, pair_images
 from cige_fast.metrics import alignment
 from cige_fast.metrics.backbones import Backbone
 from cige_fast.metrics.captions import read_prompts, texts_of
 from cige_fast.metrics.evaluation import distinct_images
-from cige_fast.ops.checks import as_integer
+from cige_fast.report import figures
 from cige_fast.reward import Reward
 from cige_fast.rl.model import PIPELINE_FILE
-from cige_fast.sources import Item, pair_images
 from cige_fast.studies import correlation, disturbance, sample_size, settings
 
 Measure = Callable[[argparse.Namespace, Reward], dict[str, Any]]

@@ -6,13 +6,14 @@ import functools
 import sys
 from pathlib import Path
 
-from cige_fast import storage
+from cige_fast.base import storage
 from cige_fast.cli.common import Commands, add_actions, add_device, in_batches
+from cige_fast.data.sources import list_images
 from cige_fast.index.table import Index, check_corpus
-from cige_fast.sources import list_images
-from cige_fast.tokenizers import backbone, load_tokenizer
+from cige_fast.tokenizers import load_tokenizer
 from cige_fast.tokenizers.protocol import INDEX_FILE
-from cige_fast.tokenizers.train import Recipe, index_of_views, load_photos, train
+from cige_fast.training import kmeans
+from cige_fast.training.vqvae import Recipe, index_of_views, load_photos, train
 
 
 def add_command(commands: Commands) -> None:
@@ -56,7 +57,7 @@ def run_fit(args: argparse.Namespace) -> None:
     images = list_images(args.source)
     check_corpus(len(images))
     with storage.new_folder(args.output) as folder:
-        backbone.fit(
+        kmeans.fit(
             images, args.backbone, folder, args.codebook_size, args.size, args.seed, args.device
         )
         tokenizer = load_tokenizer(folder)

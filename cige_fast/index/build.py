@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cige_fast import storage
+from cige_fast.base import storage
 from cige_fast.ops.block_hash import block_hash
 
 RUN_TOKENS = 2**23

@@ -6,11 +6,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from cige_fast import storage
+from cige_fast.base import storage
+from cige_fast.base.checks import as_integer
+from cige_fast.base.storage import PathLike
 from cige_fast.index.build import count_blocks
-from cige_fast.ops.checks import ID_LIMIT, MAX_N, as_integer, as_tokens, check_ids
 from cige_fast.ops.frequency import FrequencyTable
-from cige_fast.storage import PathLike
+from cige_fast.ops.tokens import ID_LIMIT, MAX_N, as_tokens, check_ids
 from cige_fast.tokenizers import Tokenizer, TokenizerLike, load_tokenizer
 
 FORMAT_VERSION = 1

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from cige_fast.extras import require
+from cige_fast.base.extras import require
 from cige_fast.reward import Reward
 
 if TYPE_CHECKING:

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from cige_fast.bank import Bank
+from cige_fast.base.storage import PathLike
 from cige_fast.index import Index
 from cige_fast.physical import Scorer
 from cige_fast.reward import Reward
 from cige_fast.scoring import score_tokens
-from cige_fast.storage import PathLike
 
 Source = Bank | PathLike | Scorer
 

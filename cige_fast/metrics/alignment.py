@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cige_fast import pretrained
-from cige_fast.batches import in_runs
-from cige_fast.extras import require
+from cige_fast.base.extras import require
+from cige_fast.base.numerics import fixed_numerics
+from cige_fast.data.batches import in_runs
 from cige_fast.metrics import words
-from cige_fast.tokenizers.numerics import fixed_numerics
+from cige_fast.models import pretrained
 
 CLIP = "openai/clip-vit-base-patch32"
 CANDIDATES = 100

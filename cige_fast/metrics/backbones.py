@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cige_fast import pretrained, storage
-from cige_fast.extras import require
-from cige_fast.images import Images
-from cige_fast.ops.checks import as_integer, as_tensor
-from cige_fast.tokenizers.numerics import fixed_numerics
+from cige_fast.base import storage
+from cige_fast.base.checks import as_integer, as_tensor
+from cige_fast.base.extras import require
+from cige_fast.base.numerics import fixed_numerics
+from cige_fast.data.images import Images
+from cige_fast.models import pretrained
 
 INCEPTION = "inception-v3"
 INCEPTION_WIDTH = 2048

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cige_fast.files import EXTENSIONS
+from cige_fast.data.files import EXTENSIONS
+from cige_fast.data.sources import Named, manifest
 from cige_fast.metrics import words
-from cige_fast.sources import Named, manifest
 
 
 @dataclass

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cige_fast import ranks
-from cige_fast.batches import Reader, one_pass
+from cige_fast.base import ranks
+from cige_fast.data.batches import Reader, one_pass
+from cige_fast.data.sources import Item, Named, list_source, manifest, pair_images
 from cige_fast.metrics import alignment, objects
 from cige_fast.metrics.backbones import INCEPTION, INCEPTION_WIDTH, Backbone, Outputs, load_backbone
 from cige_fast.metrics.captions import Prompt, read_prompts, texts_of
@@ -21,7 +22,6 @@ from cige_fast.metrics.inception_score import SPLITS, inception_score
 from cige_fast.metrics.precision_recall import NEIGHBOURS, precision_recall
 from cige_fast.reward import Reward
 from cige_fast.scoring import score_tokens
-from cige_fast.sources import Item, Named, list_source, manifest, pair_images
 
 Figures = Iterator[tuple[str, dict[str, Any]]]
 METRICS = (

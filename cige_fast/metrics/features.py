@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cige_fast.ops.checks import as_tensor
+from cige_fast.base.checks import as_tensor
 
 
 def check_count(count: int, name: str, least: int = 2) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cige_fast import storage
+from cige_fast.base import storage
 from cige_fast.metrics.features import as_features, check_widths
 from cige_fast.ops.backend import in_float64
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from cige_fast.base.checks import as_integer
 from cige_fast.metrics.features import as_features
-from cige_fast.ops.checks import as_integer
 
 SPLITS = 10
 SEED = 2020  # with torch-fidelity's seed the splits are the same as its

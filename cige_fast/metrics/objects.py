@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from cige_fast import pretrained
-from cige_fast.extras import require
+from cige_fast.base.checks import as_number
+from cige_fast.base.extras import require
+from cige_fast.base.numerics import fixed_numerics
 from cige_fast.metrics import words
 from cige_fast.metrics.captions import Prompt
-from cige_fast.ops.checks import as_number
-from cige_fast.tokenizers.numerics import fixed_numerics
+from cige_fast.models import pretrained
 
 DETECTOR, THRESHOLD = "facebook/detr-resnet-50", 0.5
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cige_fast.base.checks import as_integer
+from cige_fast.base.numerics import fixed_numerics
 from cige_fast.metrics.features import as_features, check_widths
-from cige_fast.ops.checks import as_integer
-from cige_fast.tokenizers.numerics import fixed_numerics
 
 NEIGHBOURS = 3
 TILE = 2048

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cige_fast.ops.checks import check_choice
+from cige_fast.base.checks import check_choice
 
 Backend = Literal["auto", "reference", "cpp", "triton"]
 T = TypeVar("T")

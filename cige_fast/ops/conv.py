@@ -3,20 +3,12 @@
 No back end reads PyTorch's autocast or TF32 settings, so the caller's cannot change a token.
 """
 
-from typing import Literal, get_args
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from cige_fast.base.numerics import Precision
 from cige_fast.ops.backend import Prepared, buffer, choose, cpp, in_float64, kernels, register
-from cige_fast.ops.checks import check_choice
-
-Precision = Literal["fp32", "bf16"]
-
-
-def check_precision(precision: str) -> None:
-    check_choice(precision, "precision", get_args(Precision))
 
 
 class Layer(Prepared):

@@ -5,6 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from cige_fast.base.checks import as_floats
 from cige_fast.ops import code_geometry
 from cige_fast.ops.backend import (
     Backend,
@@ -18,7 +19,6 @@ from cige_fast.ops.backend import (
     register,
     survive_forks,
 )
-from cige_fast.ops.checks import as_floats
 
 MAX_CODES = 2**24
 MAX_DIM = 2**14

@@ -8,9 +8,9 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
+from cige_fast.base.checks import check_choice
 from cige_fast.ops import block_hash, frequency
 from cige_fast.ops.backend import buffer, choose, cpp, in_float64, kernels, register
-from cige_fast.ops.checks import check_choice
 from cige_fast.ops.frequency import FrequencyTable
 
 TermFrequency = Literal["count", "log", "binary"]

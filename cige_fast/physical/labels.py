@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from cige_fast import storage
-from cige_fast.extras import require
-from cige_fast.sources import manifest
+from cige_fast.base import storage
+from cige_fast.base.extras import require
+from cige_fast.data.sources import manifest
 
 BODY = "head", "hands", "legs"  # 1 where that part is right
 ATTRIBUTES = "people", "size", "facing", *BODY

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cige_fast import pretrained, storage
-from cige_fast.images import resize
+from cige_fast.base import storage
+from cige_fast.data.images import resize
+from cige_fast.models import pretrained
 from cige_fast.physical.parts import ReadyMaps, Segmenter, paint
 
 FILE, KIND, FORMAT_VERSION = "scorer.safetensors", "scorer", 1

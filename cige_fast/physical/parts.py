@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cige_fast import pretrained, storage
-from cige_fast.batches import in_runs, one_pass
-from cige_fast.extras import require
-from cige_fast.sources import manifest
+from cige_fast.base import storage
+from cige_fast.base.extras import require
+from cige_fast.data.batches import in_runs, one_pass
+from cige_fast.data.sources import manifest
+from cige_fast.models import pretrained
 
 # The classifier sees each part in its colour. These are part of the scorer's file format.
 COLOURS = {

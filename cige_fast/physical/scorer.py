@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cige_fast import pretrained, storage
-from cige_fast.extras import require
-from cige_fast.images import Images, as_range
+from cige_fast.base import storage
+from cige_fast.base.extras import require
+from cige_fast.base.numerics import fixed_numerics
+from cige_fast.data.images import Images, as_range
+from cige_fast.models import pretrained
 from cige_fast.physical.network import Network
-from cige_fast.tokenizers.numerics import fixed_numerics
 
 CHUNK = 32
 NAMES = "implausible", "plausible"

@@ -13,17 +13,18 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from tqdm import tqdm
 
-from cige_fast import pretrained, storage
-from cige_fast.batches import one_pass
-from cige_fast.extras import require
-from cige_fast.images import Images
+from cige_fast.base import storage
+from cige_fast.base.extras import require
+from cige_fast.base.numerics import fixed_numerics
+from cige_fast.base.settings import Settings, setting
+from cige_fast.data.batches import one_pass
+from cige_fast.data.images import Images
+from cige_fast.models import pretrained
 from cige_fast.physical import augment, labels
 from cige_fast.physical.loop import Loss, fit
 from cige_fast.physical.network import Network
 from cige_fast.physical.parts import ReadyMaps, Segmenter, read_mapping
 from cige_fast.physical.scorer import CHUNK, assess, views_of
-from cige_fast.settings import Settings, setting
-from cige_fast.tokenizers.numerics import fixed_numerics
 
 # By method: the model, the epochs and the learning rate of its encoder.
 DEFAULTS = {

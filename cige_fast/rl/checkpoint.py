@@ -10,7 +10,7 @@ import filelock
 import torch
 from torch import nn
 
-from cige_fast import storage
+from cige_fast.base import storage
 
 FILE, KIND, FORMAT_VERSION = "checkpoint.safetensors", "checkpoint", 1
 LOGS = "logs"

@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from cige_fast.files import read_any
-from cige_fast.sources import Item, list_source
-from cige_fast.storage import PathLike
+from cige_fast.base.storage import PathLike
+from cige_fast.data.files import read_any
+from cige_fast.data.sources import Item, list_source
 
 CACHE_BYTES = 2**30  # a collection that fits is decoded only once
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cige_fast.batches import in_runs, prefetched
+from cige_fast.data.batches import in_runs, prefetched
 from cige_fast.metrics import Statistics
 from cige_fast.metrics.backbones import Backbone, Outputs
 from cige_fast.reward import Reward

@@ -12,7 +12,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from cige_fast import storage
+from cige_fast.base import storage
+from cige_fast.base.settings import Settings, setting
 from cige_fast.metrics.backbones import Backbone
 from cige_fast.reward import Reward
 from cige_fast.rl import report
@@ -22,7 +23,6 @@ from cige_fast.rl.model import Denoiser
 from cige_fast.rl.objectives import Consistency, Denoising, Finetuning, Objective
 from cige_fast.rl.recipes import Recipe, RewardRecipe, network
 from cige_fast.rl.trainer import train
-from cige_fast.settings import Settings, setting
 
 KEPT_STUDENTS = 15  # for `cige study correlation`
 SHOWN = 8

@@ -6,9 +6,9 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from cige_fast.images import Images, channels_first, resize
+from cige_fast.base.checks import FLOATS, as_integer, as_number, check_choice
+from cige_fast.data.images import Images, channels_first, resize
 from cige_fast.ops import patches
-from cige_fast.ops.checks import FLOATS, as_integer, as_number, check_choice
 from cige_fast.ops.credit import credit
 from cige_fast.ops.nearest import MAX_K
 from cige_fast.ops.score import match_threshold, score, tf_form

@@ -10,8 +10,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from cige_fast import storage
-from cige_fast.extras import require
+from cige_fast.base import storage
+from cige_fast.base.extras import require
 
 # The file that completes a folder. A teacher has its own, so that no pipeline takes it for a
 # consistency model.

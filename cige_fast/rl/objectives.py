@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cige_fast.models.perceptual import PerceptualLoss
 from cige_fast.reward import Reward
 from cige_fast.rl.loss import reward_loss
 from cige_fast.rl.model import Denoiser
 from cige_fast.rl.policy import token_entropy
 from cige_fast.rl.recipes import Recipe, RewardRecipe
-from cige_fast.tokenizers.networks import PerceptualLoss
 
 
 @dataclass(frozen=True)

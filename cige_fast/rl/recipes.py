@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from cige_fast.base.settings import Settings, setting
 from cige_fast.rl.loss import MAX_SAMPLES, SAMPLES, TEMPERATURE, Baseline, Estimator
-from cige_fast.settings import Settings, setting
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from cige_fast.figures import save_picture
+from cige_fast.report.figures import save_picture
+from cige_fast.report.statistics import LEVEL, t_interval
 from cige_fast.rl.evaluation import SIGMAS
-from cige_fast.statistics import LEVEL, t_interval
 
 START, CONTROL = "student", "control"
 SHOWN_SIGMA = 0.2

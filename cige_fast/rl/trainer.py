@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, distributed
 from tqdm import tqdm
 
-from cige_fast import ranks
-from cige_fast.batches import prefetched
-from cige_fast.extras import require
+from cige_fast.base import ranks
+from cige_fast.base.extras import require
+from cige_fast.data.batches import prefetched
 from cige_fast.rl.checkpoint import LOGS, Checkpoint, claimed
 from cige_fast.rl.data import Photos, Views, as_batch
 from cige_fast.rl.model import Denoiser

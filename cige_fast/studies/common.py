@@ -8,14 +8,14 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from cige_fast.batches import in_runs, prefetched
-from cige_fast.files import read_any
+from cige_fast.data.batches import in_runs, prefetched
+from cige_fast.data.files import read_any
+from cige_fast.data.sources import Item
 from cige_fast.metrics import Statistics, inception_score
 from cige_fast.metrics.backbones import Backbone, Outputs
 from cige_fast.metrics.inception_score import SPLITS
 from cige_fast.reward import Reward
 from cige_fast.scoring import score_tokens
-from cige_fast.sources import Item
 
 SIDE = 256  # the paper's levels are in pixels of an image of this size
 

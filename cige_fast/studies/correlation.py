@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from cige_fast import figures
-from cige_fast.batches import one_pass
-from cige_fast.extras import require
+from cige_fast.base.extras import require
+from cige_fast.data.batches import one_pass
+from cige_fast.data.sources import pair_images
 from cige_fast.metrics import Statistics
 from cige_fast.metrics.backbones import Backbone, Outputs
+from cige_fast.report import figures
+from cige_fast.report.statistics import LEVEL
 from cige_fast.reward import Reward
 from cige_fast.rl.data import Photos
 from cige_fast.rl.evaluation import Evaluation
 from cige_fast.rl.model import Denoiser
-from cige_fast.sources import pair_images
-from cige_fast.statistics import LEVEL
 from cige_fast.studies.common import markdown, scores
 
 LEAST = 4  # checkpoints, for an interval

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from cige_fast import damage, figures
+from cige_fast.data import damage
+from cige_fast.data.sources import Item
 from cige_fast.metrics import Statistics
 from cige_fast.metrics.alignment import Captions, Clip, clip_scores
 from cige_fast.metrics.backbones import Backbone, Outputs
 from cige_fast.metrics.features import check_count
+from cige_fast.report import figures
 from cige_fast.reward import Reward
-from cige_fast.sources import Item
 from cige_fast.studies.common import markdown, scores, set_metrics, squares
 
 Disturb = Callable[[np.ndarray, float, int], np.ndarray]

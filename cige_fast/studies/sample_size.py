@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from cige_fast import damage, figures
-from cige_fast.batches import one_pass
+from cige_fast.base.checks import as_integer
+from cige_fast.data import damage
+from cige_fast.data.batches import one_pass
+from cige_fast.data.sources import Item
 from cige_fast.metrics import Statistics
 from cige_fast.metrics.backbones import Backbone, Outputs
 from cige_fast.metrics.features import check_count
-from cige_fast.ops.checks import as_integer
+from cige_fast.report import figures
 from cige_fast.reward import Reward
-from cige_fast.sources import Item
 from cige_fast.studies.common import markdown, scores, set_metrics, squares
 
 SIZES = 5, 10, 20, 30, 50, 70, 100, 150, 200, 500, 1000, 2000, 5000, 10_000

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from cige_fast import damage, figures
-from cige_fast.batches import one_pass
+from cige_fast.data import damage
+from cige_fast.data.batches import one_pass
+from cige_fast.data.sources import Item
 from cige_fast.index import Index
 from cige_fast.metrics.features import check_count
 from cige_fast.ops.score import FORMS, match_threshold
+from cige_fast.report import figures
 from cige_fast.reward import Reward
 from cige_fast.scoring import score_tokens
-from cige_fast.sources import Item
 from cige_fast.studies.common import markdown, squares
 from cige_fast.studies.disturbance import DISTURBANCES
 

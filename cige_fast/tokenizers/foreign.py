@@ -8,13 +8,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from cige_fast import storage
-from cige_fast.images import Pixels, Range, Size, as_range
+from cige_fast.base import storage
+from cige_fast.base.checks import as_floats, as_integer
+from cige_fast.base.numerics import Precision, fixed_numerics
+from cige_fast.data.images import Pixels, Range, Size, as_range
 from cige_fast.ops.backend import Backend, Prepared
-from cige_fast.ops.checks import ID_LIMIT, as_floats, as_integer, as_tokens, check_ids
-from cige_fast.ops.conv import Precision
 from cige_fast.ops.lookup import Codebook
-from cige_fast.tokenizers.numerics import fixed_numerics
+from cige_fast.ops.tokens import ID_LIMIT, as_tokens, check_ids
 from cige_fast.tokenizers.protocol import Quantizer, Tokenizer
 
 _PIXELS = 2**20  # at once: these encoders' activations are far larger than the images

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from cige_fast import storage
-from cige_fast.extras import require
+from cige_fast.base import storage
+from cige_fast.base.extras import require
 from cige_fast.tokenizers import backbone
 from cige_fast.tokenizers.foreign import FunctionTokenizer
 from cige_fast.tokenizers.protocol import FILE, FORMAT_VERSION, INDEX_FILE, Tokenizer

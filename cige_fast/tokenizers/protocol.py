@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cige_fast.images import Images, Pixels, Size, as_range
+from cige_fast.base.checks import as_integer
+from cige_fast.base.numerics import Precision, check_precision
+from cige_fast.data.images import Images, Pixels, Size, as_range
 from cige_fast.ops.backend import Backend, has_negative
-from cige_fast.ops.checks import as_integer
-from cige_fast.ops.conv import Precision, check_precision
 from cige_fast.ops.lookup import Codebook
 
 FILE, INDEX_FILE = "tokenizer.safetensors", "index.safetensors"  # in a tokenizer's folder

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from cige_fast.extras import require
-from cige_fast.images import Range, Size
+from cige_fast.base.extras import require
+from cige_fast.data.images import Range, Size
 from cige_fast.tokenizers.foreign import EncoderTokenizer
 
 

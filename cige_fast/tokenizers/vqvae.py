@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from cige_fast import storage
-from cige_fast.images import Pixels, Size
+from cige_fast.base import storage
+from cige_fast.base.numerics import Precision, fixed_numerics
+from cige_fast.data.images import Pixels, Size
 from cige_fast.ops.backend import Backend
-from cige_fast.ops.conv import Layer, Precision
+from cige_fast.ops.conv import Layer
 from cige_fast.ops.lookup import Codebook
 from cige_fast.ops.patches import as_patches
-from cige_fast.tokenizers.numerics import fixed_numerics
 from cige_fast.tokenizers.protocol import FILE, FORMAT_VERSION, Quantizer
 
 PATCH = 4  # the encoder reads the image as 4x4 patches of 48 channels

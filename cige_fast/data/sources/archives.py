@@ -16,7 +16,7 @@ from typing import IO
 
 import numpy as np
 
-from cige_fast.files import EXTENSIONS, StoredImage, read_image
+from cige_fast.data.files import EXTENSIONS, StoredImage, read_image
 
 BATCH = ".npz"
 SHARDS = ".tar", ".tar.gz", ".tgz"

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from cige_fast import ranks
-from cige_fast.files import read_any
+from cige_fast.base import ranks
+from cige_fast.data.files import read_any
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -13,9 +13,9 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from cige_fast.files import StoredImage, read_any
+from cige_fast.base.checks import FLOATS, as_tensor
+from cige_fast.data.files import StoredImage, read_any
 from cige_fast.ops.backend import to_device
-from cige_fast.ops.checks import FLOATS, as_tensor
 from cige_fast.ops.patches import OVERSHOOT, patches
 
 Size = tuple[int, int]

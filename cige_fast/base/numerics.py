@@ -3,11 +3,13 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 
-from cige_fast.ops.conv import Precision
+from cige_fast.base.checks import check_choice
+
+Precision = Literal["fp32", "bf16"]
 
 
 class _StrictFloat32:
@@ -59,3 +61,7 @@ _STRICT = _StrictFloat32()
 def fixed_numerics(device: torch.device, precision: Precision) -> Iterator[None]:
     with torch.autocast(device.type, torch.bfloat16, precision == "bf16"), _STRICT:
         yield
+
+
+def check_precision(precision: str) -> None:
+    check_choice(precision, "precision", get_args(Precision))

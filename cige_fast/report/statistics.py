@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cige_fast.extras import require
+from cige_fast.base.extras import require
 
 LEVEL = 0.95
 

@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.nn import functional as F
 from tqdm import tqdm, trange
 
-from cige_fast import damage
-from cige_fast.files import StoredImage, read_any
+from cige_fast.base.checks import as_integer
+from cige_fast.data import damage
+from cige_fast.data.files import StoredImage, read_any
 from cige_fast.index import Index
-from cige_fast.ops.checks import as_integer
-from cige_fast.tokenizers.networks import Decoder, Encoder, MovingCodebook, PerceptualLoss
+from cige_fast.models.perceptual import PerceptualLoss
 from cige_fast.tokenizers.vqvae import VQVAE
+from cige_fast.training.networks import Decoder, Encoder, MovingCodebook
 
 CROP = 64
 SHORT_SIDES = (192, 256, 320)  # each photo is kept in memory at these scales

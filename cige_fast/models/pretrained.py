@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from torch import nn
 
-from cige_fast import storage
-from cige_fast.extras import require
+from cige_fast.base import storage
+from cige_fast.base.extras import require
 
 M = TypeVar("M", bound=nn.Module)
 

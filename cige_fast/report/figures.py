@@ -5,8 +5,8 @@ from typing import Any
 
 from PIL import Image, PngImagePlugin
 
-from cige_fast import storage
-from cige_fast.extras import require
+from cige_fast.base import storage
+from cige_fast.base.extras import require
 
 MARK = "cige_fast"  # a text chunk of the PNG, which says what the picture is of
 

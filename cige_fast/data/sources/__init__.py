@@ -7,9 +7,9 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from cige_fast.files import EXTENSIONS, StoredImage
-from cige_fast.sources import archives, manifest
-from cige_fast.storage import PathLike
+from cige_fast.base.storage import PathLike
+from cige_fast.data.files import EXTENSIONS, StoredImage
+from cige_fast.data.sources import archives, manifest
 
 Item = Path | StoredImage
 Named = list[tuple[str, Item]]

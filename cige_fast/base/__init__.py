@@ -1,0 +1,1 @@
+"""What every layer uses: checks, settings, optional imports, numerics, storage and ranks."""

@@ -1,0 +1,1 @@
+"""Reading images, in any accepted form, from wherever they are stored."""

@@ -1,0 +1,1 @@
+"""Presenting results: intervals, tables, figures, and the guard on output files."""

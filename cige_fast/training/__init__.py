@@ -1,0 +1,1 @@
+"""What training loops share, and the training and fitting of tokenizers."""
