@@ -1,22 +1,19 @@
-"""Options and batching that the commands share."""
+"""Options and steps that the commands share."""
 
 import argparse
-import collections
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from cige_fast.base import ranks
 from cige_fast.base.numerics import Precision
 from cige_fast.base.settings import Settings
-from cige_fast.data.batches import BATCH
+from cige_fast.data.batches import in_batches
 from cige_fast.data.sources import Item
 from cige_fast.metrics.backbones import INCEPTION, Backbone, load_backbone
 from cige_fast.ops.backend import Backend
@@ -24,7 +21,6 @@ from cige_fast.ops.score import FORMS
 from cige_fast.reward import Reward
 from cige_fast.tokenizers import Tokenizer
 
-T = TypeVar("T")
 S = TypeVar("S", bound=Settings)
 Commands = Any  # what `add_subparsers` returns has no public name
 
@@ -117,24 +113,6 @@ def make_reward(args: argparse.Namespace) -> Reward:
         args.tokenizer, args.index, args.beta, args.tf,
         backend=args.backend, size=args.size, precision=args.precision, device=args.device,
     )  # fmt: skip
-
-
-def in_batches(
-    work: Callable[[Sequence[T]], Tensor], items: Sequence[T], unit: str
-) -> Iterator[Tensor]:
-    """`work` on each batch, in order. Threads let one batch decode while another is scored."""
-    workers = max(2, torch.get_num_threads())
-    running: collections.deque[Future[Tensor]] = collections.deque()
-    with (
-        ThreadPoolExecutor(workers) as pool,
-        tqdm(total=len(items), unit=unit, disable=ranks.rank() > 0 or None) as progress,
-    ):
-        for start in range(0, len(items), BATCH):
-            running.append(pool.submit(work, items[start : start + BATCH]))
-            while running and (len(running) > 2 * workers or start + BATCH >= len(items)):
-                result = running.popleft().result()
-                progress.update(len(result))
-                yield result
 
 
 def tokenized(

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from cige_fast.base import ranks
-from cige_fast.cli.common import Commands, add_reward_options, in_batches, make_reward
+from cige_fast.cli.common import Commands, add_reward_options, make_reward
+from cige_fast.data.batches import in_batches
 from cige_fast.data.sources import Item, pair_images
 from cige_fast.report.statistics import LEVEL, bootstrap
 

@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 from cige_fast.base import storage
-from cige_fast.cli.common import Commands, add_actions, add_device, in_batches
+from cige_fast.cli.common import Commands, add_actions, add_device
+from cige_fast.data.batches import in_batches
 from cige_fast.data.sources import list_images
 from cige_fast.index.table import Index, check_corpus
 from cige_fast.tokenizers import load_tokenizer

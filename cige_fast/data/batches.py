@@ -1,11 +1,13 @@
 """Reading images a batch ahead of the work on them."""
 
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+import collections
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from cige_fast.base import ranks
@@ -17,18 +19,33 @@ Reader = Callable[[list[np.ndarray]], Any]
 BATCH = 16
 
 
+def _workers() -> int:
+    return max(2, torch.get_num_threads())
+
+
 def prefetched(
-    read: Callable[[T], R], batches: Iterable[Iterable[T]]
+    read: Callable[[T], R], batches: Iterable[Iterable[T]], ahead: int = 1
 ) -> Generator[list[R], None, None]:
-    """`read` of each item; threads read the next batch while the caller works on one."""
-    with ThreadPoolExecutor(max(2, torch.get_num_threads())) as pool:
-        coming = None
+    """`read` of each item, by batch. Threads read `ahead` batches while the caller works on one."""
+    coming: collections.deque[Iterator[R]] = collections.deque()
+    with ThreadPoolExecutor(_workers()) as pool:
         for batch in batches:
-            ready, coming = coming, pool.map(read, batch)
-            if ready is not None:
-                yield list(ready)
-        if coming is not None:
-            yield list(coming)
+            coming.append(pool.map(read, batch))
+            if len(coming) > ahead:
+                yield list(coming.popleft())
+        while coming:
+            yield list(coming.popleft())
+
+
+def in_batches(
+    work: Callable[[Sequence[T]], Tensor], items: Sequence[T], unit: str
+) -> Iterator[Tensor]:
+    """`work` on each batch, in order. Threads let one batch decode while another is scored."""
+    jobs = ([batch] for batch in in_runs(items))
+    with tqdm(total=len(items), unit=unit, disable=ranks.rank() > 0 or None) as progress:
+        for [result] in prefetched(work, jobs, ahead=2 * _workers()):
+            progress.update(len(result))
+            yield result
 
 
 def in_runs(items: Sequence[T], size: int = BATCH) -> list[Sequence[T]]:
