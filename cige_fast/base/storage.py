@@ -127,22 +127,10 @@ def load(path: PathLike, kind: str, version: int) -> tuple[dict[str, Tensor], di
     return tensors, settings, metadata["sha256"]
 
 
-def check_output(path: PathLike, kind: str) -> None:
-    """Fails now, rather than after a long job, if `path` is unwritable or holds something else."""
-    target = Path(path)
-    if target.exists() and not (target.is_file() and target.stat().st_size == 0):
-        try:
-            with safetensors.safe_open(os.fspath(path), "pt") as file:
-                same_kind = (file.metadata() or {}).get("format") == f"cige_fast.{kind}"
-        except (OSError, safetensors.SafetensorError):
-            same_kind = False
-        if not same_kind:
-            raise FileExistsError(
-                f"{path} exists and is not a cige_fast {kind} file; choose another name"
-            )
-    check_writable(target)
-
-
-def check_writable(path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=path.parent).close()
+def holds(path: PathLike, kind: str) -> bool:
+    """Whether `path` is a file that `save` wrote with this `kind`."""
+    try:
+        with safetensors.safe_open(os.fspath(path), "pt") as file:
+            return (file.metadata() or {}).get("format") == f"cige_fast.{kind}"
+    except (OSError, safetensors.SafetensorError):
+        return False

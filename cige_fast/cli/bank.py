@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from cige_fast.bank import Bank, compact
-from cige_fast.base import ranks, storage
+from cige_fast.base import ranks
 from cige_fast.cli.common import Commands, add_actions, add_tokenizer_options, tokenized
 from cige_fast.data.sources import list_source
+from cige_fast.report.outputs import check_stored_output
 from cige_fast.tokenizers import load_tokenizer
 
 
@@ -30,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     keys = [posixpath.dirname(name) if args.by_folder else name for name in names]
     if "" in keys:
         raise ValueError(f"--by-folder: {images[keys.index('')]} is not in a subfolder")
-    storage.check_output(args.output, "bank")
+    check_stored_output(args.output, "bank")
     tokenizer = load_tokenizer(args.tokenizer)
     parts = ranks.gather(
         [compact(tokens).numpy() for tokens in tokenized(tokenizer, ranks.share(images), args)]

@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from cige_fast.base import ranks, storage
+from cige_fast.base import ranks
 from cige_fast.cli.common import (
     Commands,
     add_backbone_options,
@@ -20,6 +20,7 @@ from cige_fast.metrics.evaluation import METRICS, Inputs, distinct_images, evalu
 from cige_fast.metrics.features import check_count
 from cige_fast.metrics.frechet import arrays_in
 from cige_fast.physical import Scorer
+from cige_fast.report.outputs import check_output
 
 
 def add_command(commands: Commands) -> None:
@@ -80,14 +81,12 @@ def run_eval(args: argparse.Namespace) -> None:
         print(f"{name:<22}{figure['value']:>10.4f}  {figure['by']}")
 
 
+def _holds_statistics(path: Path) -> bool:
+    return {"mu", "backbone", "format_version"} <= arrays_in(path)
+
+
 def run_stats(args: argparse.Namespace) -> None:
-    if args.output.suffix.lower() != ".npz":
-        raise ValueError(f"--output must end in .npz, not {args.output.name}")
-    if args.output.exists() and not {"mu", "backbone", "format_version"} <= arrays_in(args.output):
-        raise FileExistsError(
-            f"{args.output} exists and is not from `cige stats`; choose another name"
-        )
-    storage.check_writable(args.output)
+    check_output(args.output, _holds_statistics, "is not from `cige stats`", [".npz"])
     images = [item for _, item in distinct_images(args.source)]
     check_count(len(images), args.source)
     backbone = make_backbone(args)

@@ -18,6 +18,7 @@ from cige_fast.data.sources import Item, list_images
 from cige_fast.index import Index, build
 from cige_fast.index.table import FORMAT_VERSION, check_corpus
 from cige_fast.ops.tokens import MAX_N, as_tokens
+from cige_fast.report.outputs import check_stored_output
 from cige_fast.tokenizers import load_tokenizer
 
 RUN_IMAGES = 4096  # a kill loses at most so many a process
@@ -54,7 +55,7 @@ def _run_name(settings: str, images: Sequence[Item]) -> str:
 def run_build(args: argparse.Namespace) -> None:
     images, n = list_images(args.source), as_integer(args.n, "n", 1, MAX_N)
     check_corpus(len(images))
-    storage.check_output(args.output, "index")
+    check_stored_output(args.output, "index")
     tokenizer = load_tokenizer(args.tokenizer)
     size = tokenizer.as_size(args.size)
     height, width = tokenizer.grid(size)

@@ -12,10 +12,12 @@ import numpy as np
 from cige_fast.base import ranks, storage
 from cige_fast.cli.common import Commands, add_reward_options, make_reward, score_pairs
 from cige_fast.data.sources import Item, manifest, pair_images
+from cige_fast.report.outputs import check_output
 from cige_fast.report.statistics import LEVEL, bootstrap
 
 RESAMPLES = 2000
 HEADER = "name,score"
+STARTS = {".csv": f"\ufeff{HEADER}", ".json": '{"mean": '}  # how each kind of output begins
 
 
 def add_command(commands: Commands) -> None:
@@ -35,17 +37,10 @@ def add_command(commands: Commands) -> None:
     parser.set_defaults(run=run)
 
 
-def _check_output(path: Path) -> None:
-    start = {".csv": f"\ufeff{HEADER}", ".json": '{"mean": '}.get(path.suffix.lower())
-    if start is None:
-        raise ValueError(f"--output must end in .csv or .json, not {path.name}")
-    storage.check_writable(path)
-    if path.exists():
-        with path.open("rb") as file:
-            if not start.encode().startswith(file.read(len(start.encode()))):
-                raise FileExistsError(
-                    f"{path} exists and does not hold scores; choose another name"
-                )
+def _holds_scores(path: Path) -> bool:
+    start = STARTS[path.suffix.lower()].encode()
+    with path.open("rb") as file:
+        return start.startswith(file.read(len(start)))
 
 
 def _write(path: Path, result: Mapping[str, Any]) -> None:
@@ -76,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
         else pair_images(args.generated, args.reference)
     )
     if args.output:
-        _check_output(args.output)
+        check_output(args.output, _holds_scores, "does not hold scores", list(STARTS))
     reward = make_reward(args)
     scores = score_pairs(reward, list(pairs.values()))
     if ranks.rank() > 0:

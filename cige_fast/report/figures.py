@@ -7,18 +7,19 @@ from PIL import Image, PngImagePlugin
 
 from cige_fast.base import storage
 from cige_fast.base.extras import require
+from cige_fast.report.outputs import check_output
 
 MARK = "cige_fast"  # a text chunk of the PNG, which says what the picture is of
 
 
+def _is_marked(path: Path) -> bool:
+    with Image.open(path, formats=["PNG"]) as old:
+        return MARK in old.info
+
+
 def check_picture(path: Path) -> None:
-    if path.suffix.lower() != ".png":
-        raise ValueError(f"--output must end in .png, not {path.name}")
-    if path.exists():
-        with Image.open(path, formats=["PNG"]) as old:
-            if MARK not in old.info:
-                raise FileExistsError(f"{path} exists and is another picture; choose another name")
-    storage.check_writable(path)
+    """Fails unless `path` names a PNG that is new, or that one of our commands wrote."""
+    check_output(path, _is_marked, "is another picture", [".png"])
 
 
 def save_picture(picture: Image.Image, path: Path, about: str) -> None:
