@@ -135,13 +135,14 @@ def test_bank_build(folders, reward, photos, tmp_path):
 
 KILLED = """
 import os, signal, sys
-from cige_fast.cli import index, main
-index.RUN_IMAGES, write, calls = 6, index.build.write_run, []
+from cige_fast.cli import main
+from cige_fast.index import build, resumable
+resumable.RUN_IMAGES, write, calls = 6, build.write_run, []
 def write_then_die(*arguments):
     calls.append(write(*arguments))
     if len(calls) == 3:
         os.kill(os.getpid(), signal.SIGKILL)
-index.build.write_run = write_then_die
+build.write_run = write_then_die
 main(sys.argv[1:])
 """
 
@@ -154,7 +155,7 @@ def test_index_build_resumes_after_a_kill(folders, photos, tmp_path, capsys, mon
     )
     Image.fromarray(photos[0, ::-1]).save("reference/07.BMP")  # so the second run is stale
     assert main([*command, "whole"]) == 0
-    monkeypatch.setattr("cige_fast.cli.index.RUN_IMAGES", 6)
+    monkeypatch.setattr("cige_fast.index.resumable.RUN_IMAGES", 6)
     assert main([*command, "resumed"]) == 0 and "1 of 4 runs are done" in capsys.readouterr().err
     facts = printed(capsys, "index", "info", "resumed")
     assert facts == printed(capsys, "index", "info", "whole") and facts["images"] == 20
