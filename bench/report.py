@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+
+from cige_fast.report.tables import markdown
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "performance.md"
@@ -19,10 +21,6 @@ def read(name: str) -> tuple[dict[str, Any], Rows]:
     for row in results["rows"]:
         rows.setdefault(row["work"], {})[row["name"]] = row
     return results, rows
-
-
-def table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *lines])
 
 
 def figure(value: float) -> str:
@@ -58,7 +56,7 @@ def comparisons(rows: Rows) -> str:
             first, *rest = (describe(row, ours["seconds"]) for row in peers(rows[work]))
             yield [work, ms(ours), f"**{first}**", "; ".join(rest)]
 
-    return table(["work", "ms", "speed-up over the fastest peer", "over the others"], lines())
+    return markdown(["work", "ms", "speed-up over the fastest peer", "over the others"], lines())
 
 
 def modes(rows: Rows) -> str:
@@ -73,7 +71,7 @@ def modes(rows: Rows) -> str:
         for name, row in names.items()
         if name.startswith("cige_fast, ")
     )
-    return table(["work", "mode", "ms", "time relative to the default"], lines)
+    return markdown(["work", "mode", "ms", "time relative to the default"], lines)
 
 
 def versions(results: dict[str, Any]) -> str:
@@ -113,11 +111,13 @@ def cpu_sections(results: dict[str, Any], rows: Rows) -> dict[str, str]:
         f"{versions(results)}.\n\n"
         f"{comparisons(rows)}\n\n{modes(rows)}\n\n`Codebook()` takes {preparation}. "
         f"A batch of 2,048 pairs needs {memory:.0f} MB beyond its input.",
-        "hard": table(["input", "time relative to chunked BLAS", "wrong codes from BLAS"], hard),
+        "hard": markdown(["input", "time relative to chunked BLAS", "wrong codes from BLAS"], hard),
         "index": index_section(rows),
         "cpu floors": cpu_floors(rows),
-        "growth": table(["token grids", "ns a block"], growth),
-        "command": table(["work", "`cige score`, ms", "`Reward` in memory, ms", "ratio"], command),
+        "growth": markdown(["token grids", "ns a block"], growth),
+        "command": markdown(
+            ["work", "`cige score`, ms", "`Reward` in memory, ms", "ratio"], command
+        ),
     }
 
 
@@ -126,7 +126,7 @@ def floors(cases: Iterable[tuple[str, str, float, float]]) -> str:
         [op, work, figure(1e3 * floor), figure(seconds / floor)]
         for op, work, floor, seconds in cases
     )
-    return table(["op", "the least that it must do", "floor, ms", "time over the floor"], lines)
+    return markdown(["op", "the least that it must do", "floor, ms", "time over the floor"], lines)
 
 
 def cpu_floors(rows: Rows) -> str:
@@ -198,7 +198,7 @@ def index_section(rows: Rows) -> str:
         f"`Index.build` counted and saved {ours['grids']:,} grids of 32×32, keeping "
         f"{ours['keys']:,} keys, in {ours['seconds']:.0f} s and {ours['bytes'] / 1e9:.1f} GB. That "
         f"is {figure(ratio)}× the rate of a `Counter` over the first {peer['grids']:,} grids.\n\n"
-        + table(["scoring", "bundled index, ms", "that index, ms", "ratio"], lines)
+        + markdown(["scoring", "bundled index, ms", "that index, ms", "ratio"], lines)
     )
 
 

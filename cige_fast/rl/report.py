@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw
 
 from cige_fast.report.figures import save_picture
 from cige_fast.report.statistics import LEVEL, t_interval
+from cige_fast.report.tables import markdown
 from cige_fast.rl.evaluation import SIGMAS
 
 START, CONTROL = "student", "control"
@@ -71,10 +72,9 @@ def table(results: Mapping[str, Any]) -> str:
         (f"{results['distance_name'].replace('_', ' ')} of samples", "distance", None),
         (f"token entropy of samples, bits (real: {results['real_entropy']:.2f})", "entropy", None),
     ]
-    lines = [["", *arms], ["---"] * (1 + len(arms))]
-    lines += [[label, *(cell(arm, *which) for arm in arms)] for label, *which in rows]  # type: ignore[arg-type]
+    lines = [[label, *(cell(arm, *which) for arm in arms)] for label, *which in rows]  # type: ignore[arg-type]
     note = f"In brackets: the change from the control, with its {LEVEL:.0%} interval over seeds."
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines) + f"\n\n{note}"
+    return markdown(["", *arms], lines) + f"\n\n{note}"
 
 
 def draw(pictures: Mapping[str, np.ndarray], photos: np.ndarray, path: Path) -> None:

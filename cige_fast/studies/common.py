@@ -1,7 +1,6 @@
 """What the studies share."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from PIL import Image
@@ -47,11 +46,3 @@ def set_metrics(
         splits = min(splits, len(outputs.logits) // 2)
         figures[backbone.score_name] = inception_score(outputs.logits, splits)[0]
     return figures
-
-
-def markdown(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    def cell(value: Any) -> str:
-        return f"{value:.4g}" if isinstance(value, float) else str(value).replace("|", "\\|")
-
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(cell, line))} |" for line in lines)

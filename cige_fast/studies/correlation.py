@@ -17,11 +17,12 @@ from cige_fast.metrics import Statistics
 from cige_fast.metrics.backbones import Backbone, Outputs
 from cige_fast.report import figures
 from cige_fast.report.statistics import LEVEL
+from cige_fast.report.tables import markdown
 from cige_fast.reward import Reward
 from cige_fast.rl.data import Photos
 from cige_fast.rl.evaluation import Evaluation
 from cige_fast.rl.model import Denoiser
-from cige_fast.studies.common import markdown, scores
+from cige_fast.studies.common import scores
 
 LEAST = 4  # checkpoints, for an interval
 Points = dict[str, tuple[float, float]]  # by checkpoint: CIGE, and the distance

@@ -14,8 +14,9 @@ from cige_fast.metrics.alignment import Captions, Clip, clip_scores
 from cige_fast.metrics.backbones import Backbone, Outputs
 from cige_fast.metrics.features import check_count
 from cige_fast.report import figures
+from cige_fast.report.tables import markdown
 from cige_fast.reward import Reward
-from cige_fast.studies.common import markdown, scores, set_metrics, squares
+from cige_fast.studies.common import scores, set_metrics, squares
 
 Disturb = Callable[[np.ndarray, float, int], np.ndarray]
 DISTURBANCES: dict[str, tuple[Disturb, tuple[float, ...]]] = {

@@ -14,8 +14,9 @@ from cige_fast.metrics import Statistics
 from cige_fast.metrics.backbones import Backbone, Outputs
 from cige_fast.metrics.features import check_count
 from cige_fast.report import figures
+from cige_fast.report.tables import markdown
 from cige_fast.reward import Reward
-from cige_fast.studies.common import markdown, scores, set_metrics, squares
+from cige_fast.studies.common import scores, set_metrics, squares
 
 SIZES = 5, 10, 20, 30, 50, 70, 100, 150, 200, 500, 1000, 2000, 5000, 10_000
 BLUR = 2.0  # stands in for a generator

@@ -15,9 +15,10 @@ from cige_fast.index import Index
 from cige_fast.metrics.features import check_count
 from cige_fast.ops.score import FORMS, match_threshold
 from cige_fast.report import figures
+from cige_fast.report.tables import markdown
 from cige_fast.reward import Reward
 from cige_fast.scoring import score_tokens
-from cige_fast.studies.common import markdown, squares
+from cige_fast.studies.common import squares
 from cige_fast.studies.disturbance import DISTURBANCES
 
 SIZES, BETAS = (1, 2, 3), (0.0, 0.25, 0.5, 0.75)
