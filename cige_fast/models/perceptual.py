@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cige_fast.base.extras import require
+from cige_fast.models import pretrained
 
 
 class PerceptualLoss(nn.Module):
@@ -11,8 +11,14 @@ class PerceptualLoss(nn.Module):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        models = require("transformers", "tokenizers").ResNetForImageClassification
-        resnet = models.from_pretrained(name, use_safetensors=True).resnet.requires_grad_(False)
+        model = pretrained.load(
+            "ResNetForImageClassification",
+            name,
+            "tokenizers",
+            unused=("classifier.",),
+            use_safetensors=True,
+        )
+        resnet = model.resnet.requires_grad_(False)
         self.stages = nn.ModuleList([resnet.embedder, resnet.encoder.stages[0]]).eval()
 
     def forward(self, decoded: Tensor, images: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from cige_fast.base import storage
-from cige_fast.base.extras import require
 from cige_fast.models import pretrained
 from cige_fast.tokenizers.foreign import EncoderTokenizer
 
@@ -23,10 +22,9 @@ class PatchFeatures(nn.Module):
 
     def __init__(self, source: str | Path, mean: Sequence[float], std: Sequence[float]) -> None:
         super().__init__()
-        self.model = require("transformers", "tokenizers").AutoModel.from_pretrained(
-            source, dtype=torch.float32
-        )
-        self.model = getattr(self.model, "vision_model", self.model)
+        # Only patch features are used, so a checkpoint may lack the pooler.
+        model = pretrained.load("AutoModel", source, "tokenizers", unused=("pooler.",))
+        self.model = getattr(model, "vision_model", model)
         self.register_buffer("mean", torch.tensor(mean).view(3, 1, 1))
         self.register_buffer("std", torch.tensor(std).view(3, 1, 1))
         self.options = pretrained.any_size(self.model)
