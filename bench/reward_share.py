@@ -14,7 +14,7 @@ from bench import workloads
 from cige_fast.rl import reward_loss
 from cige_fast.rl.model import Denoiser
 from cige_fast.rl.objectives import Batch, Consistency
-from cige_fast.rl.recipes import NETWORKS, PRESETS, Recipe
+from cige_fast.rl.recipes import NETWORKS, PRESETS, GeneratorRecipe
 
 
 def main(folder: str | None, device: torch.device, parts: int) -> None:
@@ -29,7 +29,9 @@ def main(folder: str | None, device: torch.device, parts: int) -> None:
     real = F.avg_pool2d(photos / 127.5 - 1, 4)
     model = Denoiser.new(NETWORKS["imagenet64"], False, 0, list(map(str, range(1000))))
     # With no teacher the step is at its cheapest, and so the reward's share at its largest.
-    objective = Consistency(model.to(device, memory_format=torch.channels_last), None, Recipe())
+    objective = Consistency(
+        model.to(device, memory_format=torch.channels_last), None, GeneratorRecipe()
+    )
     optimizer = torch.optim.Adam(model.parameters(), 8e-6, fused=True)
     reward, generator = cige.Reward(value_range=(-1, 1)), torch.Generator(device)
 

@@ -5,7 +5,7 @@ import torch
 
 from cige_fast.rl.model import Denoiser
 from cige_fast.rl.objectives import Batch, Consistency, ConsistencyFromScratch
-from cige_fast.rl.recipes import NETWORKS, Recipe
+from cige_fast.rl.recipes import NETWORKS, GeneratorRecipe
 from tests.small_models import UNET
 
 diffusers = pytest.importorskip("diffusers")
@@ -74,7 +74,7 @@ def test_a_teacher_solves_the_ode_of_gaussian_data():
 @pytest.mark.parametrize("with_teacher", [True, False])
 def test_the_target_is_one_level_nearer_the_data_and_trails_the_model(with_teacher):
     teacher, seen = Denoiser.new(UNET, True, 0), {}
-    objective = Consistency(teacher.student(), teacher if with_teacher else None, Recipe())
+    objective = Consistency(teacher.student(), teacher if with_teacher else None, GeneratorRecipe())
     for name in "model", "target":
         objective.state[name].register_forward_pre_hook(
             lambda _, given, name=name: seen.update({name: given})
@@ -99,7 +99,7 @@ def test_the_target_is_one_level_nearer_the_data_and_trails_the_model(with_teach
 
 
 def test_training_from_scratch_grows_its_levels():
-    objective = ConsistencyFromScratch(Denoiser.new(UNET, False, 0), None, Recipe())
+    objective = ConsistencyFromScratch(Denoiser.new(UNET, False, 0), None, GeneratorRecipe())
     assert [objective.levels(share) for share in (0, 0.25, 1)] == [2, 21, 40]
 
 

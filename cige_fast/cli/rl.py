@@ -38,7 +38,7 @@ from cige_fast.rl.recipes import (
     FINETUNING,
     NETWORKS,
     PRESETS,
-    Recipe,
+    GeneratorRecipe,
     RewardRecipe,
     network,
 )
@@ -70,20 +70,20 @@ def add_command(commands: Commands) -> None:
     parser.add_argument(
         "--classes", action="store_true", help="condition on each photo's subfolder"
     )
-    add_settings(parser, Recipe)
+    add_settings(parser, GeneratorRecipe)
     add_device(parser)
     parser.set_defaults(run=run_pretrain)
 
     teacher = "teacher", "from `cige rl pretrain`"
     parser = action("distil", "distil a consistency model from a teacher", teacher, source)
-    add_settings(parser, Recipe)
+    add_settings(parser, GeneratorRecipe)
     add_device(parser)
     parser.set_defaults(run=run_distil)
 
     parser = action("finetune", "fine-tune a consistency model on CIGE", model, source)
     parser.add_argument("--teacher", metavar="FOLDER", help="distil from it beside the reward")
     parser.add_argument("--preset", choices=PRESETS, help="the paper's settings; options override")
-    add_settings(parser, Recipe, RewardRecipe, defaults=FINETUNING)
+    add_settings(parser, GeneratorRecipe, RewardRecipe, defaults=FINETUNING)
     add_reward_options(parser, tf=FINETUNING["tf"])
     parser.set_defaults(run=run_finetune, tf=None)
 
@@ -107,14 +107,16 @@ def add_command(commands: Commands) -> None:
     parser.set_defaults(run=run_experiment, alone=True)
 
 
-def _train(objective: Objective, photos: Photos, recipe: Recipe, args: argparse.Namespace) -> None:
+def _train(
+    objective: Objective, photos: Photos, recipe: GeneratorRecipe, args: argparse.Namespace
+) -> None:
     train(objective, photos, recipe, args.output, args.device)
     if ranks.rank() == 0:
         print(f"wrote {args.output}: {recipe.steps} steps", file=sys.stderr)
 
 
 def run_pretrain(args: argparse.Namespace) -> None:
-    recipe, photos = make_settings(Recipe, args), Photos(args.source)
+    recipe, photos = make_settings(GeneratorRecipe, args), Photos(args.source)
     config = network(args.network) | ({} if args.size is None else {"sample_size": args.size})
     classes = photos.classes() if args.classes else None
     model = Denoiser.new(config, args.kind == "teacher", recipe.seed, classes)
@@ -125,7 +127,7 @@ def run_pretrain(args: argparse.Namespace) -> None:
 
 
 def run_distil(args: argparse.Namespace) -> None:
-    recipe, photos = make_settings(Recipe, args), Photos(args.source)
+    recipe, photos = make_settings(GeneratorRecipe, args), Photos(args.source)
     teacher = Denoiser.load(args.teacher)
     _train(Consistency(teacher.student(), teacher, recipe), photos, recipe, args)
 
@@ -133,7 +135,7 @@ def run_distil(args: argparse.Namespace) -> None:
 def run_finetune(args: argparse.Namespace) -> None:
     defaults = FINETUNING | PRESETS.get(args.preset, {})
     recipe, rewarding = (
-        make_settings(Recipe, args, defaults),
+        make_settings(GeneratorRecipe, args, defaults),
         make_settings(RewardRecipe, args, defaults),
     )
     args.tf = args.tf or defaults["tf"]

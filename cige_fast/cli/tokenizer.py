@@ -14,7 +14,7 @@ from cige_fast.index.table import Index, check_corpus
 from cige_fast.tokenizers import load_tokenizer
 from cige_fast.tokenizers.protocol import INDEX_FILE
 from cige_fast.training import kmeans
-from cige_fast.training.vqvae import Recipe, index_of_views, load_photos, train
+from cige_fast.training.vqvae import TokenizerRecipe, index_of_views, load_photos, train
 
 
 def add_command(commands: Commands) -> None:
@@ -32,7 +32,7 @@ def add_command(commands: Commands) -> None:
     )
     parser.add_argument("source", metavar="SOURCE")
     parser.add_argument("-o", "--output", metavar="FOLDER", type=Path, required=True)
-    for field in dataclasses.fields(Recipe):
+    for field in dataclasses.fields(TokenizerRecipe):
         option = "--" + field.name.replace("_", "-")
         parser.add_argument(
             option, type=field.type, default=field.default, help="default: %(default)s"
@@ -42,8 +42,8 @@ def add_command(commands: Commands) -> None:
 
 
 def run_train(args: argparse.Namespace) -> None:
-    recipe = Recipe(
-        **{field.name: getattr(args, field.name) for field in dataclasses.fields(Recipe)}
+    recipe = TokenizerRecipe(
+        **{field.name: getattr(args, field.name) for field in dataclasses.fields(TokenizerRecipe)}
     )
     images = list_images(args.source)
     with storage.new_folder(args.output) as folder:

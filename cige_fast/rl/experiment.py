@@ -21,7 +21,7 @@ from cige_fast.rl.data import Photos
 from cige_fast.rl.evaluation import CROP, MOST_HELDOUT, Evaluation, samples
 from cige_fast.rl.model import Denoiser
 from cige_fast.rl.objectives import Consistency, Denoising, Finetuning, Objective
-from cige_fast.rl.recipes import Recipe, RewardRecipe, network
+from cige_fast.rl.recipes import GeneratorRecipe, RewardRecipe, network
 from cige_fast.rl.trainer import train
 
 KEPT_STUDENTS = 15  # for `cige study correlation`
@@ -62,14 +62,14 @@ def run(
         raise ValueError(f"{min(shared)} is among both the training and the held-out photos")
     if folder.exists() and any(folder.iterdir()) and not (folder / "teacher").is_dir():
         raise FileExistsError(f"{folder} is not empty and holds no experiment; choose another name")
-    shared_recipe = Recipe(
+    shared_recipe = GeneratorRecipe(
         batch_size=plan.batch_size,
         mixed_precision=plan.mixed_precision or _fast_precision(device),
         crop=CROP,
     )
 
     def stage(
-        name: str, make: Callable[[Recipe], Objective], steps: int, **changes: Any
+        name: str, make: Callable[[GeneratorRecipe], Objective], steps: int, **changes: Any
     ) -> Denoiser:
         print(f"{time.perf_counter() - start:5.0f} s  {name}", file=sys.stderr)
         recipe = dataclasses.replace(
@@ -96,7 +96,7 @@ def run(
     for seed in range(1, plan.seeds + 1):
         for arm, rewarding in {report.CONTROL: control, **arms}.items():
 
-            def make(recipe: Recipe, rewarding: Any = rewarding) -> Objective:
+            def make(recipe: GeneratorRecipe, rewarding: Any = rewarding) -> Objective:
                 return Finetuning(student.student(), teacher, recipe, *rewarding)
 
             model = stage(f"{arm}-{seed}", make, plan.finetune_steps, seed=seed)

@@ -15,7 +15,7 @@ from cige_fast.reward import Reward
 from cige_fast.rl.loss import reward_loss
 from cige_fast.rl.model import Denoiser
 from cige_fast.rl.policy import token_entropy
-from cige_fast.rl.recipes import Recipe, RewardRecipe
+from cige_fast.rl.recipes import GeneratorRecipe, RewardRecipe
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Consistency(Objective):
 
     rate = 0.008
 
-    def __init__(self, model: Denoiser, teacher: Denoiser | None, recipe: Recipe) -> None:
+    def __init__(self, model: Denoiser, teacher: Denoiser | None, recipe: GeneratorRecipe) -> None:
         if model.is_teacher:
             raise ValueError(
                 "the model is an EDM teacher; distil a consistency model from it first"
@@ -149,7 +149,7 @@ class Finetuning(Consistency):
         self,
         model: Denoiser,
         teacher: Denoiser | None,
-        recipe: Recipe,
+        recipe: GeneratorRecipe,
         reward: Reward,
         rewarding: RewardRecipe,
     ) -> None:

@@ -10,7 +10,7 @@ from cige_fast.rl.loss import MAX_SAMPLES, SAMPLES, TEMPERATURE, Baseline, Estim
 
 
 @dataclass(frozen=True)
-class Recipe(Settings):
+class GeneratorRecipe(Settings):
     steps: int = setting(3000, "optimiser steps", 1)
     batch_size: int = setting(16, "images a step, over all processes", 1, 2**20)
     accumulation: int = setting(1, "parts in which each process takes its images", 1)

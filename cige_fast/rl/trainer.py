@@ -18,7 +18,7 @@ from cige_fast.rl.checkpoint import LOGS, Checkpoint, claimed
 from cige_fast.rl.data import Photos, Views, as_batch
 from cige_fast.rl.model import Denoiser
 from cige_fast.rl.objectives import Batch, Objective, follow
-from cige_fast.rl.recipes import Recipe
+from cige_fast.rl.recipes import GeneratorRecipe
 
 LOG_EVERY = 20
 MAX_NORM = 1.0
@@ -28,7 +28,11 @@ _INCIDENTAL = "accumulation", "checkpoint_every", "keep_every"
 
 
 def train(
-    objective: Objective, photos: Photos, recipe: Recipe, folder: Path, device: torch.device
+    objective: Objective,
+    photos: Photos,
+    recipe: GeneratorRecipe,
+    folder: Path,
+    device: torch.device,
 ) -> Denoiser:
     """Trains to `recipe.steps`, from the folder's checkpoint if it has one, and saves the model."""
     with claimed(folder) if ranks.rank() == 0 else contextlib.nullcontext():
@@ -40,7 +44,7 @@ class _Run:
         self,
         objective: Objective,
         photos: Photos,
-        recipe: Recipe,
+        recipe: GeneratorRecipe,
         folder: Path,
         device: torch.device,
     ) -> None:

@@ -40,7 +40,7 @@ class PatchFeatures(nn.Module):
         return features[:, -height * width :].mT.unflatten(2, (height, width))
 
 
-def load_backbone(
+def load_semantic_tokenizer(
     folder: Path, tensors: Mapping[str, Tensor], settings: Mapping[str, Any], digest: str
 ) -> EncoderTokenizer:
     if storage.folder_digests(folder / FAMILY) != settings["files"]:

@@ -75,7 +75,7 @@ def _from_folder(folder: Path) -> Tokenizer:
     if (folder / FILE).is_file():
         tensors, settings, digest = storage.load(folder / FILE, "tokenizer", FORMAT_VERSION)
         if settings.get("family") == backbone.FAMILY:
-            tokenizer = backbone.load_backbone(folder, tensors, settings, digest)
+            tokenizer = backbone.load_semantic_tokenizer(folder, tensors, settings, digest)
         else:
             tokenizer = VQVAE(tensors)
     elif places := [

@@ -28,7 +28,7 @@ VIEWS = 8  # of each photo in the index
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TokenizerRecipe:
     """The settings of a training run; docs/tokenizer.md explains them."""
 
     steps: int = 12000
@@ -68,7 +68,10 @@ def load_photos(paths: Sequence[Path | StoredImage]) -> list[list[np.ndarray]]:
 
 
 def _sample(
-    photos: Sequence[np.ndarray], recipe: Recipe, rng: np.random.Generator, device: torch.device
+    photos: Sequence[np.ndarray],
+    recipe: TokenizerRecipe,
+    rng: np.random.Generator,
+    device: torch.device,
 ) -> Tensor:
     """[2 * batch size, 3, CROP, CROP]: crops, then a twin of each that should get the same tokens.
 
@@ -104,7 +107,9 @@ def index_of_views(photos: Sequence[Sequence[np.ndarray]], tokenizer: VQVAE, see
     return Index.build((tokenizer(list(views(scales[-1]))) for scales in photos), 2, tokenizer)
 
 
-def train(photos: Sequence[Sequence[np.ndarray]], recipe: Recipe, device: torch.device) -> VQVAE:
+def train(
+    photos: Sequence[Sequence[np.ndarray]], recipe: TokenizerRecipe, device: torch.device
+) -> VQVAE:
     """Trains a VQ-VAE, and returns its encoder and codebook as a tokenizer."""
     torch.manual_seed(recipe.seed)
     rng = np.random.default_rng(recipe.seed)
