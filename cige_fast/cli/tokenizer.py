@@ -1,13 +1,12 @@
 """`cige tokenizer`."""
 
 import argparse
-import dataclasses
 import functools
 import sys
 from pathlib import Path
 
 from cige_fast.base import storage
-from cige_fast.cli.common import Commands, add_actions, add_device
+from cige_fast.cli.common import Commands, add_actions, add_device, add_settings, make_settings
 from cige_fast.data.batches import in_batches
 from cige_fast.data.sources import list_images
 from cige_fast.index.table import Index, check_corpus
@@ -32,19 +31,13 @@ def add_command(commands: Commands) -> None:
     )
     parser.add_argument("source", metavar="SOURCE")
     parser.add_argument("-o", "--output", metavar="FOLDER", type=Path, required=True)
-    for field in dataclasses.fields(TokenizerRecipe):
-        option = "--" + field.name.replace("_", "-")
-        parser.add_argument(
-            option, type=field.type, default=field.default, help="default: %(default)s"
-        )
+    add_settings(parser, TokenizerRecipe)
     add_device(parser)
     parser.set_defaults(run=run_train)
 
 
 def run_train(args: argparse.Namespace) -> None:
-    recipe = TokenizerRecipe(
-        **{field.name: getattr(args, field.name) for field in dataclasses.fields(TokenizerRecipe)}
-    )
+    recipe = make_settings(TokenizerRecipe, args)
     images = list_images(args.source)
     with storage.new_folder(args.output) as folder:
         photos = load_photos(images)

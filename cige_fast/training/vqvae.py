@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from tqdm import tqdm, trange
 
-from cige_fast.base.checks import as_integer
+from cige_fast.base.settings import Settings, setting
 from cige_fast.data import damage
 from cige_fast.data.files import StoredImage, read_any
 from cige_fast.index import Index
@@ -28,27 +28,20 @@ VIEWS = 8  # of each photo in the index
 
 
 @dataclass(frozen=True)
-class TokenizerRecipe:
-    """The settings of a training run; docs/tokenizer.md explains them."""
+class TokenizerRecipe(Settings):
+    """The settings of a VQ-VAE's training."""
 
-    steps: int = 12000
-    batch_size: int = 32
-    learning_rate: float = 2e-3
-    codebook_size: int = 8192
-    commitment: float = 0.25
-    steadiness: float = 0.1
-    spread: float = 0.5
-    haze: float = 0.6
-    perceptual_model: str = "microsoft/resnet-50"
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        as_integer(self.steps, "steps", 1, 10**8)
-        as_integer(self.batch_size, "batch_size", 2, 1000)  # the batch is coded as one JPEG
-        as_integer(self.codebook_size, "codebook_size", 2, 2**18)
-        for name in "learning_rate", "commitment", "steadiness", "spread", "haze":
-            if not 0 <= getattr(self, name) < math.inf:
-                raise ValueError(f"{name} must be finite and not negative")
+    steps: int = setting(12000, "optimiser steps", 1, 10**8)
+    # The batch is coded as one JPEG, whose height is limited.
+    batch_size: int = setting(32, "crops a step", 2, 1000)
+    learning_rate: float = setting(2e-3, "the peak learning rate of AdamW")
+    codebook_size: int = setting(8192, "how many codes the tokenizer has", 2, 2**18)
+    commitment: float = setting(0.25, "weight of the loss that draws latents to their codes")
+    steadiness: float = setting(0.1, "weight of the loss that keeps tokens under slight damage")
+    spread: float = setting(0.5, "weight of the loss on correlated latents")
+    haze: float = setting(0.6, "the largest share of noise that is blended into a crop's twin")
+    perceptual_model: str = setting("microsoft/resnet-50", "the ResNet of the perceptual loss")
+    seed: int = setting(0, "the seed of the weights and the crops", 0, 2**64 - 1)
 
 
 def load_photos(paths: Sequence[Path | StoredImage]) -> list[list[np.ndarray]]:
