@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from cige_fast.training.descent import Descent
+
 # The mean loss of some examples, by their numbers. The module's mode says whether to augment.
 Loss = Callable[[np.ndarray], Tensor]
 WARMUP = 0.1
@@ -30,6 +32,7 @@ def fit(
     an epoch's examples.
     """
     optimizer = torch.optim.AdamW([{"params": part.parameters()} for part in rates], fused=True)
+    descent = Descent(optimizer)
     best, kept, step = {"validation_loss": math.inf}, {}, 0
     for number in range(1, epochs + 1):
         order = epoch()
@@ -39,13 +42,8 @@ def fit(
         for start in tqdm(starts, f"{about}, epoch {number} of {epochs}", disable=None, delay=1):
             steps, step = epochs * len(starts), step + 1
             rising, falling = step / (WARMUP * steps), (steps + 1 - step) / ((1 - WARMUP) * steps)
-            for group, rate in zip(optimizer.param_groups, rates.values(), strict=True):
-                group["lr"] = rate * min(1, rising, falling)
-            optimizer.zero_grad()
-            loss(order[start : start + batch_size]).backward()
-            if not torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0).isfinite():
-                raise ValueError(f"training diverged in epoch {number}; lower the learning rate")
-            optimizer.step()
+            descent.set_rates(rate * min(1, rising, falling) for rate in rates.values())
+            descent.step(loss(order[start : start + batch_size]), f"in epoch {number}")
         module.eval()
         with torch.no_grad():
             parts = np.array_split(validation, -(-len(validation) // batch_size))

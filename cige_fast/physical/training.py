@@ -25,6 +25,7 @@ from cige_fast.physical.loop import Loss, fit
 from cige_fast.physical.network import Network
 from cige_fast.physical.parts import ReadyMaps, Segmenter, read_mapping
 from cige_fast.physical.scorer import CHUNK, assess, views_of
+from cige_fast.training.seeding import seeded
 
 # By method: the model, the epochs and the learning rate of its encoder.
 DEFAULTS = {
@@ -74,8 +75,11 @@ def train(
     """Writes a scorer to a new folder, and returns its figures on the test part."""
     recipe, examples = recipe.completed(), labels.read_labels(Path(label_file))
     require("sklearn", "physical")
-    with storage.new_folder(output) as folder, tempfile.TemporaryFile(dir=folder) as scratch:
-        torch.manual_seed(recipe.seed)
+    with (
+        storage.new_folder(output) as folder,
+        tempfile.TemporaryFile(dir=folder) as scratch,
+        seeded(recipe.seed, device),
+    ):
         run = _Run(examples, recipe, torch.device(device), scratch)
         report = run.finish()
         seen = [examples[i].digest for part in ("train", "validation") for i in run.parts[part]]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from cige_fast.base import storage
 from cige_fast.base.extras import require
+from cige_fast.training.seeding import seeded
 
 # The file that completes a folder. A teacher has its own, so that no pipeline takes it for a
 # consistency model.
@@ -58,8 +59,7 @@ class Denoiser(nn.Module):
     ) -> Self:
         """An untrained model, from the arguments of `UNet2DModel`."""
         diffusers = require("diffusers", "rl")
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(seed)
+        with seeded(seed):
             unet = diffusers.UNet2DModel.from_config(
                 {**network, "num_class_embeds": len(classes) if classes else None}
             )

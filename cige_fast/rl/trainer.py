@@ -19,9 +19,9 @@ from cige_fast.rl.data import Photos, Views, as_batch
 from cige_fast.rl.model import Denoiser
 from cige_fast.rl.objectives import Batch, Objective, follow
 from cige_fast.rl.recipes import GeneratorRecipe
+from cige_fast.training.descent import Descent
 
 LOG_EVERY = 20
-MAX_NORM = 1.0
 KEPT = "steps"  # the subfolder of the models that are kept on the way
 # These change how the work is done, and not what is learnt.
 _INCIDENTAL = "accumulation", "checkpoint_every", "keep_every"
@@ -61,16 +61,16 @@ class _Run:
         self.average = objective.state["average"] = model.frozen()
         for modules in objective.state, objective.fixed:
             modules.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.rate = recipe.learning_rate
-        if self.rate is None:
-            self.rate = objective.rate / model.unet.config.block_out_channels[0]
+        usual_rate = objective.rate / model.unet.config.block_out_channels[0]
+        self.rate = usual_rate if recipe.learning_rate is None else recipe.learning_rate
         self.weights = list(model.parameters())
-        self.optimizer = torch.optim.Adam(self.weights, betas=(0.9, 0.99), fused=True)
-        self.scaler = torch.amp.GradScaler(device.type, enabled=recipe.mixed_precision == "fp16")
+        optimizer = torch.optim.Adam(self.weights, betas=(0.9, 0.99), fused=True)
+        scaler = torch.amp.GradScaler(device.type, enabled=recipe.mixed_precision == "fp16")
+        self.descent = Descent(optimizer, scaler)
         settings = {**objective.identity, **dataclasses.asdict(recipe)}
         settings = {name: value for name, value in settings.items() if name not in _INCIDENTAL}
         settings["list of images"] = photos.digest()[:12]
-        self.checkpoint = Checkpoint(folder, settings, objective.state, self.optimizer, self.scaler)
+        self.checkpoint = Checkpoint(folder, settings, objective.state, optimizer, scaler)
         self.saved = self.checkpoint.restore()
         if len(set(ranks.gather([self.saved]))) > 1:
             raise ValueError(f"the processes find different checkpoints; all must share {folder}")
@@ -115,7 +115,7 @@ class _Run:
         recipe, device, size = self.recipe, self.device, self.recipe.batch_size // self.parts
         logged = step % LOG_EVERY == 0 or step == recipe.steps
         precision = torch.float16 if recipe.mixed_precision == "fp16" else torch.bfloat16
-        self.optimizer.zero_grad()
+        self.descent.clear()
         total, reports = torch.zeros(1, device=device), []
         for part in range(recipe.accumulation):
             images, numbers = zip(*views[part * size : (part + 1) * size], strict=True)
@@ -131,15 +131,13 @@ class _Run:
             )
             with torch.autocast(device.type, precision, recipe.mixed_precision != "no"):
                 loss = self.objective.loss(batch) / self.parts
-            self.scaler.scale(loss).backward()
+            self.descent.backward(loss)
             total += loss.detach()
         if ranks.count() > 1:
             gradients = [weight.grad for weight in self.weights if weight.grad is not None]
             self._add_across_processes([total, *gradients])
-        self.scaler.unscale_(self.optimizer)
-        norm = float(torch.nn.utils.clip_grad_norm_(self.weights, MAX_NORM))
-        # In fp16 a gradient may overflow; the scaler then skips the step.
-        if not (math.isfinite(total) and (math.isfinite(norm) or self.scaler.is_enabled())):
+        norm = self.descent.clip()
+        if not math.isfinite(total) or self.descent.diverged(norm):
             kept = (
                 f"the checkpoint of step {self.saved} is kept" if self.saved else "nothing is saved"
             )
@@ -163,9 +161,8 @@ class _Run:
         recipe = self.recipe
         rising = (step + 1) / max(1, recipe.warmup)
         falling = (recipe.steps - step) / max(1, recipe.cooldown * recipe.steps)
-        self.optimizer.param_groups[0]["lr"] = self.rate * min(1, rising, falling)  # type: ignore[operator]
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
+        self.descent.set_rates([self.rate * min(1, rising, falling)])
+        self.descent.update()
         self.objective.after_step(step / recipe.steps)
         follow(self.average, self.model, min(recipe.average, (1 + step) / (10 + step)))
 

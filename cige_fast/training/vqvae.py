@@ -18,7 +18,9 @@ from cige_fast.data.files import StoredImage, read_any
 from cige_fast.index import Index
 from cige_fast.models.perceptual import PerceptualLoss
 from cige_fast.tokenizers.vqvae import VQVAE
+from cige_fast.training.descent import Descent
 from cige_fast.training.networks import Decoder, Encoder, MovingCodebook
+from cige_fast.training.seeding import seeded
 
 CROP = 64
 SHORT_SIDES = (192, 256, 320)  # each photo is kept in memory at these scales
@@ -104,7 +106,13 @@ def train(
     photos: Sequence[Sequence[np.ndarray]], recipe: TokenizerRecipe, device: torch.device
 ) -> VQVAE:
     """Trains a VQ-VAE, and returns its encoder and codebook as a tokenizer."""
-    torch.manual_seed(recipe.seed)
+    with seeded(recipe.seed, device):
+        return _train(photos, recipe, device)
+
+
+def _train(
+    photos: Sequence[Sequence[np.ndarray]], recipe: TokenizerRecipe, device: torch.device
+) -> VQVAE:
     rng = np.random.default_rng(recipe.seed)
     scaled = [photo for scales in photos for photo in scales]
     encoder, decoder = Encoder(), Decoder()
@@ -123,6 +131,7 @@ def train(
             20 * (step + 1) / recipe.steps, math.cos(step / recipe.steps * math.pi / 2) ** 2
         ),
     )
+    descent = Descent(optimizer)
     progress = trange(recipe.steps, desc="training", unit="step", disable=None)
     for step in progress:
         batch = _sample(scaled, recipe, rng, device)
@@ -142,11 +151,7 @@ def train(
         correlation = latents.flatten(0, 2).T.cov().square().mean()
         loss = reconstruction + recipe.commitment * commitment
         loss = loss + recipe.steadiness * drift + recipe.spread * correlation
-        optimizer.zero_grad()
-        loss.backward()
-        if not torch.nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
-            raise ValueError(f"training diverged at step {step}; lower the learning rate")
-        optimizer.step()
+        descent.step(loss, f"at step {step}")
         schedule.step()
         if step % 50 == 0:
             progress.set_postfix(reconstruction=reconstruction.item(), drift=drift.item())
