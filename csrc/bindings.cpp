@@ -169,12 +169,7 @@ PYBIND11_MODULE(_C, m) {
              return std::make_unique<Table>(keys.data(), counts.data(), keys.size());
            }),
            py::arg().noconvert(), py::arg().noconvert(), py::keep_alive<1, 2>(),
-           py::keep_alive<1, 3>())
-      .def("frequency", [](const Table& table, Array<int64_t> keys, int threads) {
-        return filled<int32_t>({keys.size()}, [&](int32_t* out) {
-          active->frequency(table, keys.data(), keys.size(), out, threads);
-        });
-      });
+           py::keep_alive<1, 3>());
 
   m.def("score", on_pairs<&Variant::score, false>);
   m.def("credit", on_pairs<&Variant::credit, true>);

@@ -39,12 +39,3 @@ CIGE_INLINE void find_counts(const Table& table, int64_t count, Key key, Found f
     }
   }
 }
-
-void frequency(const Table& table, const int64_t* keys, int64_t count, int32_t* out, int threads) {
-  parallel_for(count, 16384, threads, [&](int64_t begin, int64_t end) {
-    std::fill(out + begin, out + end, 0);
-    find_counts(
-        table, end - begin, [&](int64_t i) { return keys[begin + i]; },
-        [&](int64_t i, int32_t found) { out[begin + i] = found; });
-  });
-}

@@ -119,7 +119,6 @@ struct Variant {
   std::unique_ptr<Filters> (*filters)(const FiltersInput&);
   void (*patches)(const Pixels&, int patch, float low, float span, float* out, int threads);
   void (*block_hash)(const Grids&, int n, int64_t* keys, int threads);
-  void (*frequency)(const Table&, const int64_t* keys, int64_t count, int32_t* out, int threads);
   void (*score)(const Grids& generated, const Grids& references, const Table&, const ScoreSettings&,
                 float* scores, int threads);
   void (*credit)(const Grids& generated, const Grids& references, const Table&,

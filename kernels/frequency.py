@@ -2,14 +2,9 @@
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-
-from cige_fast.kernels.launch import aligned, ceil_div, launch
-
-KEYS = 256
 
 
 class Table(NamedTuple):
@@ -34,30 +29,3 @@ def find_counts(keys, live, keys_ptr, counts_ptr, directory_ptr, bits):
         low = tl.where(searching & (stored <= keys), middle + 1, low)
         high = tl.where(searching & (stored >= keys), middle, high)
     return tl.load(counts_ptr + place, place >= 0, other=0)
-
-
-@triton.jit(do_not_specialize=["bits", "total"])
-def _frequency(
-    queries_ptr,
-    out_ptr,
-    keys_ptr,
-    counts_ptr,
-    directory_ptr,
-    bits,
-    total: tl.int64,
-    KEYS: tl.constexpr,
-):
-    places = tl.program_id(0).to(tl.int64) * KEYS + tl.arange(0, KEYS)
-    live = places < total
-    keys = tl.load(queries_ptr + places, live, other=0)
-    tl.store(
-        out_ptr + places, find_counts(keys, live, keys_ptr, counts_ptr, directory_ptr, bits), live
-    )
-
-
-def frequency(keys: Tensor, table: Table) -> Tensor:
-    """int64 keys -> int32 counts of the same shape."""
-    counts = keys.new_empty(keys.shape, dtype=torch.int32)
-    total = keys.numel()
-    launch(_frequency, ceil_div(total, KEYS), aligned(keys), counts, *table, total, KEYS=KEYS)
-    return counts

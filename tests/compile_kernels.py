@@ -66,7 +66,7 @@ def compile_instead(kernel, programs, *args, **constants):
     }
 
 
-for module in block_hash, conv, credit, frequency, lookup, nearest, patches, score:
+for module in block_hash, conv, credit, lookup, nearest, patches, score:
     module.launch = compile_instead
 
 cpu, grids = torch.device("cpu"), torch.zeros(2, 8, 8, dtype=torch.int64)
@@ -84,7 +84,6 @@ for dim in (3, 4, 8, 32, 64, 128, 256, 384) if EVERY else (8, 64, 256):
             nearest.nearest(torch.zeros(5, dim).double(), codes, k)
 
 table = frequency.Table(grids, grids.int(), grids.int(), 4)
-frequency.frequency(grids, table)
 for n in (1, 2, 3, 4) if EVERY else (2, 3):
     block_hash.block_hash(grids, n)
     for threshold in range(1, n * n + 1) if EVERY else [match_threshold(0.25, n)]:

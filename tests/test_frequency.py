@@ -1,17 +1,24 @@
 import pytest
 import torch
 
-from cige_fast.ops.frequency import FrequencyTable, frequency
+import cige_fast as cige
+from cige_fast.ops import block_hash
+from tests.inputs import token_grids
 
 
-@pytest.mark.parametrize("size", [0, 1, 2, 700])
-@pytest.mark.parametrize("spread", [2**63 - 1, 500], ids=["even", "one bucket"])
-def test_counts(on, size, spread):
-    keys = torch.randint(-spread, spread, (size,), generator=torch.Generator().manual_seed(0))
-    keys[1:3] = torch.tensor([-(2**63), 2**63 - 1])[: max(0, size - 1)]
-    keys = keys.unique()
-    table = FrequencyTable(keys, torch.arange(len(keys), dtype=torch.int32) + 2)
-    stored = dict(zip(keys.tolist(), table.counts.tolist(), strict=True))
-    wanted = torch.cat([keys, keys ^ 1, keys ^ 2**40, torch.tensor([0, -1, 2**63 - 1, -(2**63)])])
-    counts = frequency(on(wanted), table.handle, on.backend)
-    assert counts.tolist() == [stored.get(key, 0) for key in wanted.tolist()]
+@pytest.mark.parametrize("size", [0, 1, 2, 40])
+@pytest.mark.parametrize("crowd", [0, 300], ids=["even", "crowded buckets"])
+def test_only_a_blocks_own_key_gives_its_count(on, size, crowd):
+    ours, theirs = token_grids(2, 6, 6, 4), token_grids(2, 6, 6, 4, seed=1)
+    present = block_hash.reference(ours, 2).unique()[:size]
+    neighbours = (present[:3, None] + torch.arange(-crowd, crowd)).flatten()
+    extremes = torch.tensor([-(2**63), 2**63 - 1])[: max(0, size - 1)]
+    keys = torch.cat([present, neighbours, extremes]).unique()
+
+    def index(keys):
+        return cige.Index(keys, (keys % 97 + 2).int(), 2, 100)
+
+    found = cige.score_tokens(on(ours), on(theirs), index(keys), 0.9, backend=on.backend)
+    expected = cige.score_tokens(ours, theirs, index(present), 0.9, backend="reference")
+    assert expected.max() > 0
+    torch.testing.assert_close(found.cpu(), expected)

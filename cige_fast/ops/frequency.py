@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cige_fast.ops.backend import Prepared, buffer, choose, cpp, kernels, register
+from cige_fast.ops.backend import Prepared, buffer, cpp, kernels
 
 
 class FrequencyTable(Prepared):
@@ -40,23 +40,3 @@ def reference(keys: Tensor, table: FrequencyTable) -> Tensor:
     wanted = keys.cpu().contiguous()
     places = torch.searchsorted(table.keys, wanted).clamp_max(len(table.keys) - 1)
     return (table.counts[places] * (table.keys[places] == wanted)).to(keys.device)
-
-
-def _empty(keys: Tensor, handle: str, backend: str) -> Tensor:
-    return keys.new_empty(keys.shape, dtype=torch.int32)
-
-
-def _frequency(keys: Tensor, handle: str, backend: str) -> Tensor:
-    """int64 keys -> their int32 counts in the table with that handle."""
-    table, backend = FrequencyTable.find(handle), choose(backend, keys.device)
-    if not keys.numel():
-        return _empty(keys, handle, backend)
-    if backend == "reference":
-        return reference(keys, table)
-    if backend == "triton":
-        return kernels("frequency").frequency(keys, table.for_triton(keys.device))
-    counts = table.for_cpp().frequency(buffer(keys.flatten()), torch.get_num_threads())
-    return torch.from_numpy(counts).view(keys.shape).to(keys.device)
-
-
-frequency = register("frequency", _frequency, _empty)

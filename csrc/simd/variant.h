@@ -19,5 +19,6 @@ namespace {
 #include "../score.h"
 }  // namespace
 
-extern const Variant variant = {kName,      make_codes, make_filters, patches,
-                                block_hash, frequency,  score,        credit};
+extern const Variant variant = {
+    kName, make_codes, make_filters, patches, block_hash, score, credit,
+};
