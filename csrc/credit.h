@@ -3,6 +3,8 @@
 
 #include "score.h"
 
+constexpr float kMostOfNorm = 0.75f;  // MOST_OF_NORM of cige_fast/ops/credit.py
+
 // Adds `share` of each generated block's effect to the credits of its tokens.
 inline void add_credits(const Pair& pair, int form, float share, float* __restrict credits) {
   const Sums sums = add_terms(pair, form);
@@ -19,7 +21,7 @@ inline void add_credits(const Pair& pair, int form, float share, float* __restri
     const Floats one = splat<Floats>(1.f);
     const Floats product =
         least(lost * term_frequency(load<Ints>(&pair.hits[1][i]), form) * by_product, one);
-    const Floats norm = least(lost * (with + without) * by_norm, splat<Floats>(0.75f));
+    const Floats norm = least(lost * (with + without) * by_norm, splat<Floats>(kMostOfNorm));
     Floats root = 1.f - norm;
     for (int lane = 0; lane < kLanes; ++lane) root[lane] = std::sqrt(root[lane]);
     store(effects + i, scale * (product - norm / (1.f + root)) / root);

@@ -1,6 +1,8 @@
 // Pixels of any layout to float patches in [0, 1]; NaN for a value far outside the range.
 #pragma once
 
+constexpr float kOvershoot = 0.25f;  // OVERSHOOT of cige_fast/ops/patches.py
+
 // One image row as interleaved colours. Constant strides let the compiler vectorise the loads.
 template <class T>
 CIGE_INLINE void unit_row(const T* from, int64_t width, int64_t colour_stride, int64_t x_stride,
@@ -17,7 +19,8 @@ CIGE_INLINE void unit_row(const T* from, int64_t width, int64_t colour_stride, i
   for (int64_t i = 0; i < 3 * width; i += kLanes) {
     const Floats v = (load<Floats>(to + i) - low) / span;
     const Floats clamped = least(greatest(v, Floats{}), splat<Floats>(1.f));
-    store(to + i, greatest(v - clamped, clamped - v) <= 0.25f ? clamped : splat<Floats>(NAN));
+    const Floats excess = greatest(v - clamped, clamped - v);
+    store(to + i, excess <= kOvershoot ? clamped : splat<Floats>(NAN));
   }
 }
 

@@ -23,6 +23,7 @@ from cige_fast.kernels.score import (
 )
 
 TOKENS = 256
+MOST_OF_NORM = tl.constexpr(0.75)  # as in cige_fast/ops/credit.py
 
 
 @triton.jit(do_not_specialize=["chunks", "height", "width"])
@@ -79,7 +80,7 @@ def _effects(
     present, without = term_frequency(in_generated, form), term_frequency(in_generated - 1, form)
     lost = idf * idf * (present - without)
     of_product = tl.minimum(lost * term_frequency(in_both - in_generated, form) / product, 1.0)
-    of_norm = tl.minimum(lost * (present + without) / ours, 0.75)
+    of_norm = tl.minimum(lost * (present + without) / ours, MOST_OF_NORM)
     root = tl.sqrt(1 - of_norm)
     effects = cosine * (of_product - of_norm / (1 + root)) / root
     effects = tl.where(product > 0, effects, product)  # 0, or NaN for an id out of range

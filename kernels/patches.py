@@ -8,6 +8,7 @@ from torch import Tensor
 from cige_fast.kernels.launch import ceil_div, launch
 
 VALUES = 1024
+OVERSHOOT = tl.constexpr(0.25)  # as in cige_fast/ops/patches.py
 
 
 @triton.jit(
@@ -38,7 +39,7 @@ def _patches(
     images_ptr += line // rows * image_stride + line % rows * PATCH * y_stride
     values = tl.load(images_ptr + places % 3 * colour_stride + y * y_stride + x * x_stride, live, 0)
     values = tl.div_rn(values.to(tl.float32) - low, span)
-    in_reach = (values >= -0.25) & (values <= 1.25)
+    in_reach = (values >= -OVERSHOOT) & (values <= 1 + OVERSHOOT)
     values = tl.where(in_reach, tl.minimum(tl.maximum(values, 0.0), 1.0), float("nan"))
     tl.store(out_ptr + line * row_size + places, values, live)
 
