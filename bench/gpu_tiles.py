@@ -62,7 +62,7 @@ def try_tiles(
 def lookup_call(
     codebook: cige.Codebook, latents: Tensor, tiles: lookup.Tiles
 ) -> Callable[[], Tensor]:
-    codes = lookup.Codes(codebook._codes, codebook._ids, False, latents.device, tiles)
+    codes = lookup.Codes(codebook.codes, codebook.ids, False, latents.device, tiles)
     return functools.partial(lookup.lookup, latents, codes)
 
 

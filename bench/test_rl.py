@@ -5,7 +5,6 @@ import torch
 
 from cige_fast.data.images import Pixels
 from cige_fast.ops.credit import credit
-from cige_fast.ops.nearest import nearest
 from cige_fast.rl import reward_loss
 
 K = 16
@@ -24,11 +23,11 @@ def test_nearest(measure, reward, pairs, name):
         return torch.cat([part.topk(K, largest=False)[1] for part in parts])
 
     call = {
-        "cige_fast": lambda: nearest(latents, tokenizer.codebook.handle, K, "auto")[0],
+        "cige_fast": lambda: tokenizer.codebook.nearest(latents, K).ids,
         "FAISS": lambda: index.search(latents.numpy(), K)[1],
         "chunked BLAS": blas,
     }[name]
-    expected = nearest(latents[::64], tokenizer.codebook.handle, K, "reference")[0].numpy()
+    expected = tokenizer.codebook.nearest(latents[::64], K, "reference").ids.numpy()
 
     def check(ids):
         wrong = (np.asarray(ids)[::64] != expected).mean()

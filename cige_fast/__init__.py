@@ -2,7 +2,7 @@
 
 from cige_fast.bank import Bank
 from cige_fast.index import Index
-from cige_fast.ops.lookup import Codebook
+from cige_fast.ops.codebook import Codebook
 from cige_fast.reward import Reward
 from cige_fast.scoring import score_tokens
 from cige_fast.tokenizers import load_tokenizer

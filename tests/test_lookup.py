@@ -136,7 +136,7 @@ def test_each_cpp_strategy_is_chosen_for_its_kind(kind, strategy):
     if strategy == "bytes" and cpp().variant() == "portable":
         pytest.skip("bytes are no faster without a dot-product instruction")
     codebook = cige.Codebook(codes_and_latents(kind, 8192, 64, 1)[0])
-    assert codebook._layout("cpp", torch.device("cpu")).strategy == strategy
+    assert codebook.for_backend("cpp", torch.device("cpu")).strategy == strategy
 
 
 @pytest.mark.parametrize("kind", ["between two codes", "low rank", "two tight clusters"])

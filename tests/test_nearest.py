@@ -5,14 +5,13 @@ from hypothesis import strategies as st
 
 import cige_fast as cige
 from cige_fast.data.images import Pixels
-from cige_fast.ops.nearest import nearest
 from tests.inputs import HARD, codes_and_latents
 
 
 def assert_nearest(on, codes, latents, k, metric="l2"):
     codebook = cige.Codebook(codes, metric)
     k = min(k, codebook.distinct)
-    ids, squares = (part.cpu() for part in nearest(on(latents), codebook.handle, k, on.backend))
+    ids, squares = (part.cpu() for part in codebook.nearest(on(latents), k, on.backend))
     latents, codes = latents.double(), codes.double()
     if metric == "cosine":
         latents, codes = (
@@ -57,7 +56,7 @@ def test_a_broken_latent_is_flagged_alone(on, bad):
     codes, latents = codes_and_latents("gaussian", 20, 2, 3)
     latents[1, 0] = bad
     codebook = cige.Codebook(codes)
-    ids, squares = nearest(on(latents), codebook.handle, 4, on.backend)
+    ids, squares = codebook.nearest(on(latents), 4, on.backend)
     assert (ids[1] == -1).all() and squares[1].isnan().all()
     assert ids[::2, 0].tolist() == codebook.lookup(latents[::2]).tolist()
-    assert nearest(on(latents[:0]), codebook.handle, 4, on.backend)[0].shape == (0, 4)
+    assert codebook.nearest(on(latents[:0]), 4, on.backend)[0].shape == (0, 4)

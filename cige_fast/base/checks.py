@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+Array = Tensor | np.ndarray
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 

@@ -5,21 +5,21 @@ from torch import Tensor
 
 from cige_fast.ops import code_geometry
 from cige_fast.ops.backend import buffer, choose, in_float64, kernels, register
-from cige_fast.ops.lookup import Codebook
+from cige_fast.ops.codes import PreparedCodes
 
 MAX_K = 32
 
 
-def _measured(latents: Tensor, codebook: Codebook) -> Tensor:
+def _measured(latents: Tensor, codebook: PreparedCodes) -> Tensor:
     latents = in_float64(latents)
     return code_geometry.unit(latents) if codebook.metric == "cosine" else latents
 
 
-def reference(latents: Tensor, codebook: Codebook, k: int) -> tuple[Tensor, Tensor]:
+def reference(latents: Tensor, codebook: PreparedCodes, k: int) -> tuple[Tensor, Tensor]:
     """float64 distances, a few latents at a time."""
     latents = _measured(latents, codebook)
-    code_ids, order = codebook._ids.to(latents.device).sort()
-    codes = codebook._codes.to(latents.device)[order]
+    code_ids, order = codebook.ids.to(latents.device).sort()
+    codes = codebook.codes.to(latents.device)[order]
     ids, squares = code_ids.new_empty(len(latents), k), latents.new_empty(len(latents), k)
     rows = max(1, 2**20 // len(codes))
     for start in range(0, len(latents), rows):
@@ -41,18 +41,20 @@ def _nearest(latents: Tensor, handle: str, k: int, backend: str) -> tuple[Tensor
 
     A latent that is not finite gets -1 and NaN.
     """
-    codebook, device = Codebook.find(handle), latents.device
+    codebook, device = PreparedCodes.find(handle), latents.device
     backend = choose(backend, device)
     if not len(latents):
         return _empty(latents, handle, k, backend)
     if backend == "triton":
         module = kernels("nearest")
         codes = codebook.layout(
-            ("nearest", device), lambda: module.Codes(codebook._codes, codebook._ids, device)
+            ("nearest", device), lambda: module.Codes(codebook.codes, codebook.ids, device)
         )
         return module.nearest(_measured(latents, codebook), codes, k)
     if backend == "cpp":
-        found = codebook._layout("cpp", device).nearest(buffer(latents), k, torch.get_num_threads())
+        found = codebook.for_backend("cpp", device).nearest(
+            buffer(latents), k, torch.get_num_threads()
+        )
         ids, distances = map(torch.from_numpy, found)
     else:
         ids, distances = reference(latents, codebook, k)

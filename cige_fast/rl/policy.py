@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cige_fast.ops.lookup import Codebook
-from cige_fast.ops.nearest import nearest
+from cige_fast.ops.backend import Backend
+from cige_fast.ops.codebook import Codebook
 
 
 def _vectors_and_spacing(codebook: Codebook, k: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -13,9 +13,9 @@ def _vectors_and_spacing(codebook: Codebook, k: int, device: torch.device) -> tu
 
     def make() -> tuple[Tensor, Tensor]:
         vectors, spacing = torch.zeros(codebook.size, codebook.dim), torch.ones(codebook.size)
-        vectors[codebook._ids] = (codebook._codes - codebook._centre).float()
-        distances = nearest(codebook._codes.float(), codebook.handle, k, "auto")[1]
-        spacing[codebook._ids] = distances[:, -1].clamp_min(1e-30)
+        vectors[codebook.ids] = (codebook.codes - codebook.centre).float()
+        distances = codebook.nearest(codebook.codes, k).squared_distances
+        spacing[codebook.ids] = distances[:, -1].clamp_min(1e-30)
         return vectors.to(device), spacing.to(device)
 
     return codebook.layout(("spacing", k, device), make)
@@ -29,11 +29,16 @@ class TokenPolicy:
     """
 
     def __init__(
-        self, latents: Tensor, codebook: Codebook, candidates: int, temperature: float, backend: str
+        self,
+        latents: Tensor,
+        codebook: Codebook,
+        candidates: int,
+        temperature: float,
+        backend: Backend,
     ) -> None:
         k, self.shape = min(candidates, codebook.distinct), latents.shape[:-1]
         self.latents = latents.reshape(-1, codebook.dim)
-        self.ids, distances = nearest(self.latents.detach(), codebook.handle, k, backend)
+        self.ids, distances = codebook.nearest(self.latents, k, backend)
         if codebook.metric == "cosine":
             self.latents = F.normalize(self.latents)
         self._vectors, spacing = _vectors_and_spacing(codebook, k, latents.device)

@@ -13,7 +13,7 @@ from cige_fast.base.checks import as_floats, as_integer
 from cige_fast.base.numerics import Precision, fixed_numerics
 from cige_fast.data.images import Pixels, Range, Size, as_range
 from cige_fast.ops.backend import Backend, Prepared
-from cige_fast.ops.lookup import Codebook
+from cige_fast.ops.codebook import Codebook
 from cige_fast.ops.tokens import ID_LIMIT, as_tokens, check_ids
 from cige_fast.tokenizers.protocol import Quantizer, Tokenizer
 

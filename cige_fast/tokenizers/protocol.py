@@ -11,7 +11,7 @@ from cige_fast.base.checks import as_integer
 from cige_fast.base.numerics import Precision, check_precision
 from cige_fast.data.images import Images, Pixels, Size, as_range
 from cige_fast.ops.backend import Backend, has_negative
-from cige_fast.ops.lookup import Codebook
+from cige_fast.ops.codebook import Codebook
 
 FILE, INDEX_FILE = "tokenizer.safetensors", "index.safetensors"  # in a tokenizer's folder
 FORMAT_VERSION = 1

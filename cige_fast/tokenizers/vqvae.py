@@ -10,8 +10,8 @@ from cige_fast.base import storage
 from cige_fast.base.numerics import Precision, fixed_numerics
 from cige_fast.data.images import Pixels, Size
 from cige_fast.ops.backend import Backend
+from cige_fast.ops.codebook import Codebook
 from cige_fast.ops.conv import Layer
-from cige_fast.ops.lookup import Codebook
 from cige_fast.ops.patches import as_patches
 from cige_fast.tokenizers.protocol import FILE, FORMAT_VERSION, Quantizer
 

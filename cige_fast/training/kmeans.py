@@ -13,7 +13,7 @@ from cige_fast.base import storage
 from cige_fast.base.checks import as_integer
 from cige_fast.data.images import Images
 from cige_fast.models import pretrained
-from cige_fast.ops.lookup import Codebook
+from cige_fast.ops.codebook import Codebook
 from cige_fast.tokenizers.backbone import FAMILY, PatchFeatures
 from cige_fast.tokenizers.foreign import EncoderTokenizer
 from cige_fast.tokenizers.protocol import FILE, FORMAT_VERSION
