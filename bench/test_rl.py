@@ -6,6 +6,7 @@ import torch
 from cige_fast.data.images import Pixels
 from cige_fast.ops.credit import credit
 from cige_fast.rl import reward_loss
+from cige_fast.scoring import score_settings
 
 K = 16
 
@@ -39,7 +40,7 @@ def test_nearest(measure, reward, pairs, name):
 
 def test_credit(measure, reward, pairs):
     ours, theirs = reward.tokenize(pairs[0]), reward.tokenize(pairs[1])[:, None]
-    settings = reward.index.table.handle, reward.index.documents, reward.index.id_limit, 2, 2, 0
+    settings = reward.index.table, score_settings(reward.index, 0.25, "count")
 
     def check(found):
         torch.testing.assert_close(found[:2], credit(ours[:2], theirs[:2], *settings, "reference"))

@@ -9,8 +9,26 @@ from torch.nn import functional as F
 
 from cige_fast.index import Index
 from cige_fast.ops.backend import Backend, can_wait, to_device
-from cige_fast.ops.score import TermFrequency, match_threshold, reference_hits, score, tf_form
+from cige_fast.ops.score import (
+    ScoreSettings,
+    TermFrequency,
+    match_threshold,
+    reference_hits,
+    score,
+    tf_form,
+)
 from cige_fast.ops.tokens import as_tokens, check_ids
+
+
+def score_settings(index: Index, beta: float, tf: TermFrequency) -> ScoreSettings:
+    """The settings of scores under that index, once `beta` and `tf` are checked."""
+    return ScoreSettings(
+        documents=index.documents,
+        id_limit=index.id_limit,
+        n=index.n,
+        threshold=match_threshold(beta, index.n),
+        form=tf_form(tf),
+    )
 
 
 def score_tokens(
@@ -31,7 +49,7 @@ def score_tokens(
     """
     if not isinstance(index, Index):
         raise TypeError(f"index must be an Index, not {type(index).__name__}; see Index.load")
-    settings = index.n, match_threshold(beta, index.n), tf_form(tf), backend
+    settings = score_settings(index, beta, tf)
     generated = as_tokens(generated, "generated", index.n)
     reference = as_tokens(reference, "reference", index.n, dims=(3, 4))
     check_batch_sizes(generated.shape[0], reference.shape[0])
@@ -40,8 +58,7 @@ def score_tokens(
     if reference.shape[1] == 0:
         raise ValueError("reference holds no grid for each sample: its shape is [B, 0, H, W]")
     reference = to_device(reference, generated.device)
-    table = index.table.handle
-    scores = score(generated, reference, table, index.documents, index.id_limit, *settings)
+    scores = score(generated, reference, index.table, settings, backend)
     if check and has_nan(scores):
         check_ids(generated, "generated", index.id_limit)
         check_ids(reference, "reference", index.id_limit)

@@ -9,13 +9,14 @@ from hypothesis import strategies as st
 
 import cige_fast as cige
 from cige_fast.ops.credit import credit
+from cige_fast.ops.score import ScoreSettings
 from tests import oracle
 from tests.inputs import token_grids
 
 
 def credits(generated, reference, index, threshold, form, backend):
-    table = index.table.handle, index.documents, index.id_limit
-    return credit(generated, reference, *table, index.n, threshold, form, backend).cpu()
+    settings = ScoreSettings(index.documents, index.id_limit, index.n, threshold, form)
+    return credit(generated, reference, index.table, settings, backend).cpu()
 
 
 @pytest.mark.parametrize("form, tf", [(0, float), (1, math.log1p), (2, bool)])

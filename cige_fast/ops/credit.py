@@ -12,20 +12,22 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cige_fast.ops import score
-from cige_fast.ops.backend import register
+from cige_fast.ops.frequency import FrequencyTable
 
 MOST_OF_NORM = 0.75  # the share of the squared norm that one block may take with it
 
 
-def reference_pair(grids: tuple[Tensor, Tensor], *settings: Any) -> Tensor:
-    hits, idf, (ours, theirs) = score.reference_terms(grids, *settings)
-    n, _, form = settings[-3:]
+def reference_pair(
+    grids: tuple[Tensor, Tensor], table: FrequencyTable, settings: score.ScoreSettings
+) -> Tensor:
+    hits, idf, (ours, theirs) = score.reference_terms(grids, table, settings)
+    n = settings.n
     height, width = grids[0].shape
     if not ours @ theirs > 0:
         return ours.new_zeros(height, width)
     blocks = (height - n + 1) * (width - n + 1)
     (present, wanted), without = (
-        score.term_frequency(counts[..., :blocks], form) for counts in (hits, hits[0] - 1)
+        score.term_frequency(counts[..., :blocks], settings.form) for counts in (hits, hits[0] - 1)
     )
     lost = idf[:blocks].square() * (present - without)
     product = (lost * wanted / (ours @ theirs)).clamp_max(1)
@@ -38,4 +40,4 @@ def _empty(generated: Tensor, *_: Any) -> Tensor:
     return generated.new_empty(generated.shape, dtype=torch.float32)
 
 
-credit = register("credit", score.pair_op("credit", reference_pair, _empty), _empty)
+credit = score.pair_op("credit", reference_pair, _empty)

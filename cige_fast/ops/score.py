@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -15,6 +15,20 @@ from cige_fast.ops.frequency import FrequencyTable
 
 TermFrequency = Literal["count", "log", "binary"]
 FORMS: tuple[str, ...] = get_args(TermFrequency)  # the kernels take a form's position
+
+
+class ScoreSettings(NamedTuple):
+    """What a score depends on besides the grids and the table, as in csrc/ops.h."""
+
+    documents: int  # how many images the corpus has
+    id_limit: int  # every token id must be below it
+    n: int  # the side of a block
+    threshold: int  # how many equal tokens make two blocks match
+    form: int  # the term frequency's position in FORMS
+
+
+# (generated, reference, table, settings, backend) -> each sample's result
+PairOp = Callable[[Tensor, Tensor, FrequencyTable, ScoreSettings, str], Tensor]
 
 
 def match_threshold(beta: Any, n: int) -> int:
@@ -52,17 +66,12 @@ def term_frequency(hits: Tensor, form: int) -> Tensor:
 
 
 def reference_terms(
-    grids: tuple[Tensor, Tensor],
-    table: FrequencyTable,
-    documents: int,
-    n: int,
-    threshold: int,
-    form: int,
+    grids: tuple[Tensor, Tensor], table: FrequencyTable, settings: ScoreSettings
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For the blocks of both grids: their hits in each grid, their idf, and each grid's weights."""
-    hits, df = reference_hits(grids, table, n, threshold)
-    idf = (documents / df.clamp_min(1)).log()
-    return hits, idf, term_frequency(hits, form) * idf / hits.sum(0).sqrt()
+    hits, df = reference_hits(grids, table, settings.n, settings.threshold)
+    idf = (settings.documents / df.clamp_min(1)).log()
+    return hits, idf, term_frequency(hits, settings.form) * idf / hits.sum(0).sqrt()
 
 
 def cosine(ours: Tensor, theirs: Tensor) -> Tensor:
@@ -70,14 +79,15 @@ def cosine(ours: Tensor, theirs: Tensor) -> Tensor:
     return torch.where(norms == 0, 0, ours @ theirs / norms).clamp(0, 1)
 
 
-def reference_pair(grids: tuple[Tensor, Tensor], *settings: Any) -> Tensor:
-    return cosine(*reference_terms(grids, *settings)[2])
+def reference_pair(
+    grids: tuple[Tensor, Tensor], table: FrequencyTable, settings: ScoreSettings
+) -> Tensor:
+    _, _, weights = reference_terms(grids, table, settings)
+    return cosine(*weights)
 
 
-def pair_op(
-    name: str, one_pair: Callable[..., Tensor], empty: Callable[[Tensor], Tensor]
-) -> Callable[..., Tensor]:
-    """An op on int64 [B, H, W] grids and their [B, m, H', W'] references.
+def pair_op(name: str, one_pair: Callable[..., Tensor], empty: Callable[..., Tensor]) -> PairOp:
+    """Registers an op on int64 [B, H, W] grids and their [B, m, H', W'] references.
 
     It gives each sample's float32 mean over its references, or NaN if an id is out of range.
     """
@@ -97,7 +107,7 @@ def pair_op(
         backend = choose(backend, device)
         if not len(generated):
             return empty(generated)
-        settings = documents, id_limit, n, threshold, form
+        settings = ScoreSettings(documents, id_limit, n, threshold, form)
         if backend == "triton":
             kernel = getattr(kernels(name), name)
             return kernel(generated, reference, table.for_triton(device), *settings)
@@ -107,18 +117,28 @@ def pair_op(
             return torch.from_numpy(out).to(device)
         out = empty(generated)
         for sample, (ours, others) in enumerate(zip(generated, reference, strict=True)):
-            pairs = [
-                one_pair((ours, other), table, documents, n, threshold, form) for other in others
-            ]
+            pairs = [one_pair((ours, other), table, settings) for other in others]
             valid = all(((grids >= 0) & (grids < id_limit)).all() for grids in (ours, others))
             out[sample] = torch.stack(pairs).mean(0).float() if valid else math.nan
         return out
 
-    return op
+    registered = register(name, op, empty)
+
+    def call(
+        generated: Tensor,
+        reference: Tensor,
+        table: FrequencyTable,
+        settings: ScoreSettings,
+        backend: str,
+    ) -> Tensor:
+        # A registered op takes only tensors and scalars.
+        return registered(generated, reference, table.handle, *settings, backend)
+
+    return call
 
 
 def _empty(generated: Tensor, *_: Any) -> Tensor:
     return generated.new_empty(generated.shape[0], dtype=torch.float32)
 
 
-score = register("score", pair_op("score", reference_pair, _empty), _empty)
+score = pair_op("score", reference_pair, _empty)

@@ -1,6 +1,5 @@
 """A loss whose gradient estimates that of the expected CIGE. docs/rl.md compares the estimators."""
 
-from collections.abc import Callable
 from typing import Any, Literal, get_args
 
 import torch
@@ -11,11 +10,11 @@ from cige_fast.data.images import Images, channels_first, resize
 from cige_fast.ops import patches
 from cige_fast.ops.credit import credit
 from cige_fast.ops.nearest import MAX_K
-from cige_fast.ops.score import match_threshold, score, tf_form
+from cige_fast.ops.score import PairOp, score
 from cige_fast.references import References
 from cige_fast.reward import Reward
 from cige_fast.rl.policy import TokenPolicy
-from cige_fast.scoring import check_batch_sizes, has_nan
+from cige_fast.scoring import check_batch_sizes, has_nan, score_settings
 from cige_fast.tokenizers.protocol import Quantizer
 
 Estimator = Literal["credit", "tokens", "pixels"]
@@ -117,14 +116,13 @@ class _Judge:
         self.reward, self.references = reward, references
         self.others = reward._reference_tokens(references, device)
 
-    def __call__(self, op: Callable[..., Tensor], tokens: Tensor) -> Tensor:
+    def __call__(self, op: PairOp, tokens: Tensor) -> Tensor:
         reward, index, samples = self.reward, self.reward.index, len(tokens)
-        settings = index.n, match_threshold(reward.beta, index.n), tf_form(reward.tf)
+        settings = score_settings(index, reward.beta, reward.tf)
 
         def on_pairs(ours: Tensor, theirs: Tensor) -> Tensor:
             theirs = theirs.view(len(ours), -1, *theirs.shape[-2:])
-            table = index.table.handle, index.documents, index.id_limit
-            return op(ours, theirs, *table, *settings, reward.backend)
+            return op(ours, theirs, index.table, settings, reward.backend)
 
         means = self.references.repeated(samples).average(
             on_pairs, tokens.flatten(0, 1), self.others.repeat(samples, 1, 1)
