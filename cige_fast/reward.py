@@ -6,13 +6,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from cige_fast.base.checks import as_tensor
 from cige_fast.base.numerics import Precision, check_precision
 from cige_fast.base.storage import PathLike
 from cige_fast.data.images import Images, Size, as_range
 from cige_fast.index import Index
 from cige_fast.ops.backend import Backend, check_backend, to_device
 from cige_fast.ops.score import TermFrequency, match_threshold, tf_form
-from cige_fast.ops.tokens import check_ids
+from cige_fast.ops.tokens import TokensLike, check_ids
 from cige_fast.references import References, as_references
 from cige_fast.scoring import agreement, check_batch_sizes, has_nan, score_tokens
 from cige_fast.tokenizers import TokenizerLike, load_tokenizer
@@ -103,16 +104,36 @@ class Reward:
         tensors. `reference` may instead hold tokens, or be `bank[keys]`. For several references a
         sample, give it a second dimension or a list for each sample; the score is their mean.
         """
-        ours, theirs = self._parse(generated, reference)
+        ours, theirs = self.parse(generated, reference)
         check_batch_sizes(ours.count, theirs.samples)
         scores = theirs.average(self._score, *self._tokens(ours, theirs))
         if self.check and has_nan(scores):
-            self._explain(ours, theirs)
+            self.explain_nan(ours, theirs)
         return scores.to(ours.device)
+
+    def score_tokens(
+        self, generated: TokensLike, reference: TokensLike, *, check: bool | None = None
+    ) -> Tensor:
+        """float32 [B] for [B, H, W] tokens against [B, H', W'] or [B, m, H', W'] ones.
+
+        It is `cige_fast.score_tokens` under this reward's settings, back end and device, and
+        the scores are on the device of `generated`. `check` overrides the reward's own.
+        """
+        tokens = as_tensor(generated, "generated")
+        scores = score_tokens(
+            to_device(tokens, self.device or tokens.device),
+            reference,
+            self.index,
+            self.beta,
+            self.tf,
+            self.backend,
+            check=self.check if check is None else check,
+        )
+        return scores.to(tokens.device)
 
     def matrix(self, generated: Any, reference: Any) -> Tensor:
         """float32 [B, R]: every generated image against each of R samples' references."""
-        ours, theirs = self._parse(generated, reference)
+        ours, theirs = self.parse(generated, reference)
         tokens, others = self._tokens(ours, theirs)
         scores = tokens.new_empty((ours.count, theirs.samples), dtype=torch.float32)
         rows = max(1, _MATRIX_TOKENS // max(1, others.numel()))
@@ -124,24 +145,25 @@ class Reward:
             )
             scores[start : start + rows] = part.view(len(some), -1)
         if self.check and has_nan(scores):
-            self._explain(ours, theirs)
+            self.explain_nan(ours, theirs)
         return scores.to(ours.device)
 
     def agreement(self, generated: Any, reference: Any) -> tuple[Tensor, Tensor]:
         """Where each pair agrees: a float32 [B, H, W] map in [0, 1] over each side's tokens."""
-        ours, theirs = self._parse(generated, reference)
+        ours, theirs = self.parse(generated, reference)
         check_batch_sizes(ours.count, theirs.samples)
         if theirs.each != 1:
             raise ValueError("reference must hold one image for each sample to give a map")
         tokens, others = self._tokens(ours, theirs)
         if has_nan(self._score(tokens, others)):
-            self._explain(ours, theirs)
+            self.explain_nan(ours, theirs)
         maps = tokens.new_empty((2, *tokens.shape), dtype=torch.float32, device=ours.device)
         for sample, pair in enumerate(zip(tokens, others, strict=True)):
             maps[:, sample] = torch.stack(agreement(*pair, self.index, self.beta))
         return maps[0], maps[1]
 
-    def _parse(self, generated: Any, reference: Any) -> tuple[Images, References]:
+    def parse(self, generated: Any, reference: Any) -> tuple[Images, References]:
+        """The arguments of a call, checked against this reward but not yet read or encoded."""
         ours, theirs = (
             Images(generated, "generated", self.value_range),
             as_references(reference, self._grid, self.value_range),
@@ -158,19 +180,18 @@ class Reward:
     def _tokens(self, ours: Images, theirs: References) -> tuple[Tensor, Tensor]:
         device = self.device or ours.device
         tokens = self.tokenizer.tokens(ours, self.size, device, self.precision, self.backend)
-        return tokens, self._reference_tokens(theirs, tokens.device)
+        return tokens, self.reference_tokens(theirs, tokens.device)
 
-    def _reference_tokens(self, theirs: References, device: torch.device) -> Tensor:
+    def reference_tokens(self, theirs: References, device: torch.device) -> Tensor:
+        """The tokens of all parsed references on `device`, encoded if they are images."""
         if isinstance(theirs.items, Tensor):
             return to_device(theirs.items, device)
         return self.tokenizer.tokens(theirs.items, self.size, device, self.precision, self.backend)
 
     def _score(self, tokens: Tensor, others: Tensor) -> Tensor:
-        return score_tokens(
-            tokens, others, self.index, self.beta, self.tf, self.backend, check=False
-        )
+        return self.score_tokens(tokens, others, check=False)
 
-    def _explain(self, ours: Images, theirs: References) -> NoReturn:
+    def explain_nan(self, ours: Images, theirs: References) -> NoReturn:
         """Raises the error for whatever made a score NaN."""
         ours.explain()
         if isinstance(theirs.items, Tensor):

@@ -279,3 +279,11 @@ for name in "cpp", "triton":
         codebook.lookup(torch.eye(2), name)
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_tokens_score_as_their_images_do(photos):
+    reward = cige.Reward(tf="log", beta=0.5)
+    ours, theirs = reward.tokenize(photos), reward.tokenize(photos[::-1])
+    assert torch.equal(reward.score_tokens(ours, theirs), reward(photos, photos[::-1]))
+    with pytest.raises(ValueError, match="out of range"):
+        reward.score_tokens(-1 - ours, theirs)

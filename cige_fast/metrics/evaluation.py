@@ -21,7 +21,6 @@ from cige_fast.metrics.frechet import Statistics, arrays_in
 from cige_fast.metrics.inception_score import SPLITS, inception_score
 from cige_fast.metrics.precision_recall import NEIGHBOURS, precision_recall
 from cige_fast.reward import Reward
-from cige_fast.scoring import score_tokens
 
 Figures = Iterator[tuple[str, dict[str, Any]]]
 METRICS = (
@@ -175,7 +174,7 @@ class _Plan:
 
         def finish(ours: dict[str, list], theirs: dict[str, list]) -> Figures:
             tokens = torch.cat(ours["cige"]), torch.cat(theirs["cige"])[order]
-            scores = score_tokens(*tokens, reward.index, reward.beta, reward.tf)
+            scores = reward.score_tokens(*tokens)
             yield "cige", {"value": float(scores.double().mean()), "by": reward.signature}
 
         self.readers["cige"] = self.reference_readers["cige"] = reward.tokenize

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cige_fast.base.checks import as_tensor
+from cige_fast.base.checks import Array, as_tensor
 
+TokensLike = Array  # grids of token ids, of any integer type
 ID_LIMIT = 2**31
 MAX_N = 4
 MAX_TOKENS = 1024 * 1024

@@ -15,7 +15,6 @@ from cige_fast.reward import Reward
 from cige_fast.rl.data import Photos, Views, as_batch, square
 from cige_fast.rl.model import Denoiser
 from cige_fast.rl.policy import token_entropy
-from cige_fast.scoring import score_tokens
 
 SIGMAS = 0.05, 0.1, 0.2, 0.5, 1.0, 2.0
 BATCH = 32
@@ -98,7 +97,7 @@ class Evaluation:
             figures = {"psnr": (10 * np.log10(255**2 / errors.clip(1e-6))).mean()}
             tokens = self.rewards[0].tokenize(denoised)
             for reward in self.rewards:
-                scores = score_tokens(tokens, self.tokens, reward.index, reward.beta, reward.tf)
+                scores = reward.score_tokens(tokens, self.tokens)
                 figures[f"cige_{reward.tf}"] = scores.mean()
             for name, value in figures.items():
                 result.setdefault(name, []).append(float(value))

@@ -70,7 +70,7 @@ def reward_loss(
     as_integer(candidates, "candidates", 2, MAX_K)
     as_number(temperature, "temperature", 1e-6, 1e6)
     as_number(noise, "noise", 1e-6, 1)
-    ours, theirs = reward._parse(generated, reference)
+    ours, theirs = reward.parse(generated, reference)
     check_batch_sizes(ours.count, theirs.samples)
     if not ours.count:
         raise ValueError("generated holds no images")
@@ -105,7 +105,7 @@ def reward_loss(
             )
             surrogate = policy.surrogate(choices, advantages(rewards, baseline))
     if reward.check and has_nan(scores):
-        reward._explain(ours, theirs)
+        reward.explain_nan(ours, theirs)
     return ((surrogate.detach() - surrogate) / ours.count - scores.mean()).to(generated.device)
 
 
@@ -114,7 +114,7 @@ class _Judge:
 
     def __init__(self, reward: Reward, references: References, device: torch.device) -> None:
         self.reward, self.references = reward, references
-        self.others = reward._reference_tokens(references, device)
+        self.others = reward.reference_tokens(references, device)
 
     def __call__(self, op: PairOp, tokens: Tensor) -> Tensor:
         reward, index, samples = self.reward, self.reward.index, len(tokens)

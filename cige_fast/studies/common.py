@@ -14,7 +14,6 @@ from cige_fast.metrics import Statistics, inception_score
 from cige_fast.metrics.backbones import Backbone, Outputs
 from cige_fast.metrics.inception_score import SPLITS
 from cige_fast.reward import Reward
-from cige_fast.scoring import score_tokens
 
 SIDE = 256  # the paper's levels are in pixels of an image of this size
 
@@ -33,7 +32,7 @@ def squares(images: Sequence[Item], about: str | None) -> Iterator[np.ndarray]:
 
 def scores(reward: Reward, ours: Tensor, theirs: Tensor) -> np.ndarray:
     """Of token grids."""
-    found = score_tokens(ours, theirs, reward.index, reward.beta, reward.tf, reward.backend)
+    found = reward.score_tokens(ours, theirs)
     return found.double().numpy(force=True)
 
 
