@@ -4,7 +4,7 @@ import json
 import numbers
 import os
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from cige_fast.base import storage
-from cige_fast.ops.tokens import ID_LIMIT, as_tokens, check_ids
+from cige_fast.data.images import ImageLike
+from cige_fast.ops.tokens import ID_LIMIT, TokensLike, as_tokens, check_ids
 from cige_fast.references import References
 from cige_fast.tokenizers import TokenizerLike, load_tokenizer
 
 FORMAT_VERSION = 1
+Key = str | int | np.integer | Tensor | storage.PathLike  # a tensor must be a scalar
 
 
 class MissingKeyError(KeyError, ValueError):
@@ -33,7 +35,7 @@ def _as_key(key: Any) -> str:
     )
 
 
-def _as_keys(keys: Iterable[Any]) -> list[str]:
+def _as_keys(keys: Iterable[Key]) -> list[str]:
     if isinstance(keys, str) or not isinstance(keys, Iterable):
         raise TypeError(f"keys must be a list with one key for each sample, not {keys!r}")
     return [_as_key(key) for key in keys]
@@ -46,7 +48,9 @@ class Bank:
     the `Reward.encoding` that made them, if known, and other rewards then refuse the bank.
     """
 
-    def __init__(self, keys: Iterable[Any], tokens: Any, encoding: str | None = None) -> None:
+    def __init__(
+        self, keys: Iterable[Key], tokens: TokensLike, encoding: str | None = None
+    ) -> None:
         self.keys, self.encoding = _as_keys(keys), encoding
         if not (isinstance(tokens, Tensor) and tokens.dtype in (torch.int16, torch.int32)):
             tokens = as_tokens(tokens, "tokens", 1)
@@ -64,7 +68,10 @@ class Bank:
 
     @classmethod
     def build(
-        cls, references: Mapping[Any, Any], tokenizer: TokenizerLike | None = None, **options: Any
+        cls,
+        references: Mapping[Any, ImageLike | Sequence[ImageLike]],
+        tokenizer: TokenizerLike | None = None,
+        **options: Any,
     ) -> Self:
         """From a mapping of keys to an image or a list of images.
 
@@ -99,7 +106,7 @@ class Bank:
             {"encoding": self.encoding},
         )
 
-    def __getitem__(self, keys: Iterable[Any]) -> References:
+    def __getitem__(self, keys: Iterable[Key]) -> References:
         """The references for a list of keys, one key a sample."""
         try:
             rows = [self._rows[key] for key in _as_keys(keys)]
@@ -112,7 +119,7 @@ class Bank:
             torch.from_numpy(tokens), [len(some) for some in rows], self.encoding
         )
 
-    def __contains__(self, key: Any) -> bool:
+    def __contains__(self, key: Key) -> bool:
         return _as_key(key) in self._rows
 
     def __len__(self) -> int:

@@ -1,6 +1,6 @@
 """The references of a batch, in any accepted form, as one run of images or token grids."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from cige_fast.base.checks import FLOATS, as_tensor
-from cige_fast.data.images import Images, Range, Size
+from cige_fast.data.images import ImageLike, Images, ImagesLike, Range, Size
 from cige_fast.ops.backend import to_device
-from cige_fast.ops.tokens import as_tokens
+from cige_fast.ops.tokens import TokensLike, as_tokens
 from cige_fast.scoring import check_batch_sizes
 
 
@@ -56,6 +56,10 @@ class References:
         sums = parts.new_zeros((self.samples, *parts.shape[1:])).index_add_(0, owners, parts)
         (totals, bad), counts = sums.unbind(1), counts.view(-1, *[1] * (scores.dim() - 1))
         return ((totals // counts).float() / 2**40).masked_fill(bad > 0, torch.nan)
+
+
+# Images or tokens, one or several for each sample, or `bank[keys]`.
+ReferencesLike = References | TokensLike | ImagesLike | Sequence[Sequence[ImageLike]]
 
 
 def as_references(given: Any, grid: Size, value_range: Range) -> References:

@@ -1,7 +1,7 @@
 """`Reward`: images in, CIGE out."""
 
 import os
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -9,12 +9,12 @@ from torch import Tensor
 from cige_fast.base.checks import as_tensor
 from cige_fast.base.numerics import Precision, check_precision
 from cige_fast.base.storage import PathLike
-from cige_fast.data.images import Images, Size, as_range
+from cige_fast.data.images import Images, ImagesLike, Size, as_range
 from cige_fast.index import Index
 from cige_fast.ops.backend import Backend, check_backend, to_device
 from cige_fast.ops.score import TermFrequency, match_threshold, tf_form
 from cige_fast.ops.tokens import TokensLike, check_ids
-from cige_fast.references import References, as_references
+from cige_fast.references import References, ReferencesLike, as_references
 from cige_fast.scoring import agreement, check_batch_sizes, has_nan, score_tokens
 from cige_fast.tokenizers import TokenizerLike, load_tokenizer
 from cige_fast.version import __version__
@@ -90,14 +90,14 @@ class Reward:
     def __repr__(self) -> str:
         return f"Reward({self.signature})"
 
-    def tokenize(self, images: Any) -> Tensor:
+    def tokenize(self, images: ImagesLike) -> Tensor:
         """int64 [B, H, W] on the images' device; accepted wherever a reference is."""
         return self.tokenizer(
             images, value_range=self.value_range, size=self.size,
             precision=self.precision, backend=self.backend, device=self.device,
         )  # fmt: skip
 
-    def __call__(self, generated: Any, reference: Any) -> Tensor:
+    def __call__(self, generated: ImagesLike, reference: ReferencesLike) -> Tensor:
         """float32 [B] in [0, 1], on the device of `generated`.
 
         Images are NCHW or NHWC tensors or arrays, or lists of PIL images, paths or single
@@ -131,7 +131,7 @@ class Reward:
         )
         return scores.to(tokens.device)
 
-    def matrix(self, generated: Any, reference: Any) -> Tensor:
+    def matrix(self, generated: ImagesLike, reference: ReferencesLike) -> Tensor:
         """float32 [B, R]: every generated image against each of R samples' references."""
         ours, theirs = self.parse(generated, reference)
         tokens, others = self._tokens(ours, theirs)
@@ -148,7 +148,7 @@ class Reward:
             self.explain_nan(ours, theirs)
         return scores.to(ours.device)
 
-    def agreement(self, generated: Any, reference: Any) -> tuple[Tensor, Tensor]:
+    def agreement(self, generated: ImagesLike, reference: ReferencesLike) -> tuple[Tensor, Tensor]:
         """Where each pair agrees: a float32 [B, H, W] map in [0, 1] over each side's tokens."""
         ours, theirs = self.parse(generated, reference)
         check_batch_sizes(ours.count, theirs.samples)
@@ -162,7 +162,7 @@ class Reward:
             maps[:, sample] = torch.stack(agreement(*pair, self.index, self.beta))
         return maps[0], maps[1]
 
-    def parse(self, generated: Any, reference: Any) -> tuple[Images, References]:
+    def parse(self, generated: ImagesLike, reference: ReferencesLike) -> tuple[Images, References]:
         """The arguments of a call, checked against this reward but not yet read or encoded."""
         ours, theirs = (
             Images(generated, "generated", self.value_range),

@@ -1,7 +1,6 @@
 """CIGE of token grids."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ from cige_fast.ops.score import (
     score,
     tf_form,
 )
-from cige_fast.ops.tokens import as_tokens, check_ids
+from cige_fast.ops.tokens import TokensLike, as_tokens, check_ids
 
 
 def score_settings(index: Index, beta: float, tf: TermFrequency) -> ScoreSettings:
@@ -32,8 +31,8 @@ def score_settings(index: Index, beta: float, tf: TermFrequency) -> ScoreSetting
 
 
 def score_tokens(
-    generated: Any,
-    reference: Any,
+    generated: TokensLike,
+    reference: TokensLike,
     index: Index,
     beta: float = 0.25,
     tf: TermFrequency = "count",

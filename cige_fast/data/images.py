@@ -13,11 +13,14 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from cige_fast.base.checks import FLOATS, as_tensor
+from cige_fast.base.checks import FLOATS, Array, as_tensor
+from cige_fast.base.storage import PathLike
 from cige_fast.data.files import StoredImage, read_any
 from cige_fast.ops.backend import to_device
 from cige_fast.ops.patches import OVERSHOOT, patches
 
+ImageLike = Array | Image.Image | StoredImage | PathLike  # one image
+ImagesLike = Array | Sequence[ImageLike]  # an NCHW or NHWC batch, or a list of single images
 Size = tuple[int, int]
 Range = tuple[float, float]
 # How many pixels are worked on at once: a cache's worth on a CPU, enough to fill a GPU.
@@ -84,7 +87,7 @@ def channels_first(tensor: Tensor, name: str) -> Tensor:
 class Images:
     """A batch as the caller gave it: one tensor or array, or a list of images or paths."""
 
-    def __init__(self, given: Any, name: str, value_range: Range) -> None:
+    def __init__(self, given: ImagesLike, name: str, value_range: Range) -> None:
         self.name, self._range = name, value_range
         self._items: Tensor | list[Any]
         if isinstance(given, Tensor | np.ndarray):

@@ -11,7 +11,7 @@ from cige_fast.base.checks import as_integer
 from cige_fast.base.storage import PathLike
 from cige_fast.index.build import count_blocks
 from cige_fast.ops.frequency import FrequencyTable
-from cige_fast.ops.tokens import ID_LIMIT, MAX_N, as_tokens, check_ids
+from cige_fast.ops.tokens import ID_LIMIT, MAX_N, TokensLike, as_tokens, check_ids
 from cige_fast.tokenizers import Tokenizer, TokenizerLike, load_tokenizer
 
 FORMAT_VERSION = 1
@@ -51,7 +51,7 @@ class Index:
     @classmethod
     def build(
         cls,
-        batches: Iterable[Any],
+        batches: Iterable[TokensLike],
         n: int = 2,
         tokenizer: TokenizerLike | None = None,
         *,
@@ -65,7 +65,7 @@ class Index:
         n = as_integer(n, "n", 1, MAX_N)
         bound = None if tokenizer is None else load_tokenizer(tokenizer)
 
-        def checked(batch: Any) -> Tensor:
+        def checked(batch: TokensLike) -> Tensor:
             tokens = as_tokens(batch, "each item of batches", n)
             check_ids(tokens, "batches", bound.codebook_size if bound else ID_LIMIT)
             return tokens

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from cige_fast.base.extras import require
+from cige_fast.data.images import ImagesLike
+from cige_fast.references import ReferencesLike
 from cige_fast.reward import Reward
 
 if TYPE_CHECKING:
@@ -38,7 +40,7 @@ class CIGE(Metric):
         settings = f"{self.reward.signature}{self.reward.value_range}".encode()
         self.add_state("settings", torch.tensor(list(zlib.crc32(settings).to_bytes(4))), "max")
 
-    def update(self, generated: Any, reference: Any) -> None:
+    def update(self, generated: ImagesLike, reference: ReferencesLike) -> None:
         scores = self.reward(generated, reference).to(self.device)
         self.total += (scores.nan_to_num() * _ONE).round().long().sum()
         self.bad += scores.isnan().sum()

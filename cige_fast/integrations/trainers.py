@@ -15,6 +15,7 @@ from torch import Tensor
 
 from cige_fast.bank import Bank
 from cige_fast.base.storage import PathLike
+from cige_fast.data.images import ImagesLike
 from cige_fast.index import Index
 from cige_fast.physical import Scorer
 from cige_fast.reward import Reward
@@ -75,11 +76,13 @@ def flow_grpo(
     return factory
 
 
-def rlcm(bank: Source, reward: Reward | None = None) -> Callable[[Any, Sequence[str]], Tensor]:
+def rlcm(
+    bank: Source, reward: Reward | None = None
+) -> Callable[[ImagesLike, Sequence[str]], Tensor]:
     """For RLCM: `(images, prompts) -> tensor`."""
     score = _scoring(bank, reward)
 
-    def cige(images: Any, prompts: Sequence[str]) -> Tensor:
+    def cige(images: ImagesLike, prompts: Sequence[str]) -> Tensor:
         return score(images, lambda: prompts)
 
     return cige

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -143,11 +143,11 @@ class _Plan:
 
         def finish(ours: dict[str, list], theirs: dict[str, list]) -> Figures:
             (features, logits), by = Outputs.join(ours["backbone"]), {"by": backbone.name}
-            others = (
-                Outputs.join(theirs["backbone"]).features
-                if "backbone" in theirs
-                else stored and stored.features
-            )
+            if "backbone" in theirs:
+                others = Outputs.join(theirs["backbone"]).features
+            else:
+                # None only where no metric that was asked for reads it.
+                others = cast(torch.Tensor, stored.features if stored else None)
             if "fid" in asked:
                 distance = Statistics.of(features).distance(stored or Statistics.of(others))
                 yield backbone.distance_name, {"value": distance, **by}

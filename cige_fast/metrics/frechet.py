@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cige_fast.base import storage
+from cige_fast.base.checks import Array
 from cige_fast.metrics.features import as_features, check_widths
 from cige_fast.ops.backend import in_float64
 
@@ -32,7 +33,7 @@ class Statistics:
         self.mean, self.root, self.backbone, self.features = mean, root, backbone, features
 
     @classmethod
-    def of(cls, features: Any, backbone: str | None = None, name: str = "features") -> Self:
+    def of(cls, features: Array, backbone: str | None = None, name: str = "features") -> Self:
         features = as_features(features, name)
         count, width = features.shape
         mean = (
@@ -123,7 +124,7 @@ def _root(covariance: Tensor) -> Tensor:
     return values[kept, None].sqrt() * vectors.T[kept]
 
 
-def frechet_distance(features_a: Any, features_b: Any) -> float:
+def frechet_distance(features_a: Array, features_b: Array) -> float:
     """Between two [N, D] tensors or arrays, with N >= 2. With Inception's features it is FID."""
     ours = Statistics.of(features_a, name="features_a")
     return ours.distance(Statistics.of(features_b, name="features_b"))

@@ -1,18 +1,16 @@
 """exp of the mean KL divergence of each image's classes from those of the set."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
-from cige_fast.base.checks import as_integer
+from cige_fast.base.checks import Array, as_integer
 from cige_fast.metrics.features import as_features
 
 SPLITS = 10
 SEED = 2020  # with torch-fidelity's seed the splits are the same as its
 
 
-def inception_score(logits: Any, splits: int = SPLITS, seed: int = SEED) -> tuple[float, float]:
+def inception_score(logits: Array, splits: int = SPLITS, seed: int = SEED) -> tuple[float, float]:
     """The mean and deviation over `splits` shuffled parts of [N, classes] logits.
 
     A part of n images scores at most n, so each needs at least 2.

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from cige_fast.base.checks import as_integer
+from cige_fast.base.checks import Array, as_integer
 from cige_fast.base.numerics import fixed_numerics
 from cige_fast.metrics.features import as_features, check_widths
 
@@ -108,7 +107,9 @@ def _inside(
     yield row[points.measured(row, balls, ball) <= radii[ball]]
 
 
-def precision_recall(generated: Any, reference: Any, k: int = NEIGHBOURS) -> tuple[float, float]:
+def precision_recall(
+    generated: Array, reference: Array, k: int = NEIGHBOURS
+) -> tuple[float, float]:
     """The shares of generated features within the reference's manifold, and the reverse.
 
     A set's manifold is the union of balls around its points, each out to its kth neighbour.

@@ -12,7 +12,7 @@ from torch import Tensor
 from cige_fast.base import storage
 from cige_fast.base.extras import require
 from cige_fast.base.numerics import fixed_numerics
-from cige_fast.data.images import Images, as_range
+from cige_fast.data.images import Images, ImagesLike, as_range
 from cige_fast.models import pretrained
 from cige_fast.physical.network import Network
 
@@ -54,11 +54,11 @@ class Scorer:
     def __repr__(self) -> str:
         return f"Scorer({self.signature})"
 
-    def __call__(self, images: Any) -> Tensor:
+    def __call__(self, images: ImagesLike) -> Tensor:
         """float32 [B] from 0 to 100, on the images' device."""
         return self.describe(images)[0]
 
-    def describe(self, images: Any) -> tuple[Tensor, dict[str, list[str]]]:
+    def describe(self, images: ImagesLike) -> tuple[Tensor, dict[str, list[str]]]:
         """The scores, and the likeliest value of each attribute that the scorer has learnt."""
         batch = Images(images, "images", self.value_range)
         if (device := self.device or batch.device) not in self._copies:

@@ -1,6 +1,6 @@
 """A loss whose gradient estimates that of the expected CIGE. docs/rl.md compares the estimators."""
 
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from cige_fast.ops import patches
 from cige_fast.ops.credit import credit
 from cige_fast.ops.nearest import MAX_K
 from cige_fast.ops.score import PairOp, score
-from cige_fast.references import References
+from cige_fast.references import References, ReferencesLike
 from cige_fast.reward import Reward
 from cige_fast.rl.policy import TokenPolicy
 from cige_fast.scoring import check_batch_sizes, has_nan, score_settings
@@ -33,7 +33,7 @@ def advantages(rewards: Tensor, baseline: Baseline) -> Tensor:
 def reward_loss(
     reward: Reward,
     generated: Tensor,
-    reference: Any,
+    reference: ReferencesLike,
     *,
     estimator: Estimator = "credit",
     baseline: Baseline = "leave-one-out",

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from cige_fast.base import storage
-from cige_fast.base.checks import as_floats, as_integer
+from cige_fast.base.checks import Array, as_floats, as_integer
 from cige_fast.base.numerics import Precision, fixed_numerics
 from cige_fast.data.images import Pixels, Range, Size, as_range
 from cige_fast.ops.backend import Backend, Prepared
@@ -85,7 +85,7 @@ class EncoderTokenizer(ForeignTokenizer, Quantizer):
     def __init__(
         self,
         encoder: nn.Module,
-        codebook: Any,
+        codebook: Array,
         *,
         input_range: Range,
         metric: Literal["l2", "cosine"] = "l2",

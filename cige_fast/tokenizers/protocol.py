@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cige_fast.base.checks import as_integer
 from cige_fast.base.numerics import Precision, check_precision
-from cige_fast.data.images import Images, Pixels, Size, as_range
+from cige_fast.data.images import Images, ImagesLike, Pixels, Size, as_range
 from cige_fast.ops.backend import Backend, has_negative
 from cige_fast.ops.codebook import Codebook
 
@@ -37,7 +37,7 @@ class Tokenizer(abc.ABC):
 
     def __call__(
         self,
-        images: Any,
+        images: ImagesLike,
         *,
         value_range: tuple[float, float] = (0, 1),
         size: int | Size | None = None,

@@ -11,7 +11,7 @@ from tqdm import tqdm, trange
 
 from cige_fast.base import storage
 from cige_fast.base.checks import as_integer
-from cige_fast.data.images import Images
+from cige_fast.data.images import ImageLike, Images
 from cige_fast.models import pretrained
 from cige_fast.ops.codebook import Codebook
 from cige_fast.tokenizers.backbone import FAMILY, PatchFeatures
@@ -39,7 +39,7 @@ def kmeans(points: Tensor, size: int, seed: int) -> Tensor:
 
 
 def fit(
-    images: Sequence[Any],
+    images: Sequence[ImageLike],
     name: str,
     folder: Path,
     codebook_size: int,
