@@ -25,6 +25,7 @@ lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # The C++ tests under the address and undefined-behaviour sanitizers (Linux, GCC). The property
 # tests cover the inputs of the slow ones that are left out.
