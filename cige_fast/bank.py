@@ -78,7 +78,7 @@ class Bank:
         `options` are those of a tokenizer's call: `size`, `precision`, `value_range` and so on.
         """
         encoder = load_tokenizer(tokenizer)
-        pairs = [
+        pairs: list[tuple[Key, Any]] = [
             (key, image)
             for key, images in references.items()
             for image in (images if isinstance(images, list | tuple) else [images])
