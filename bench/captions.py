@@ -8,7 +8,9 @@ import numpy as np
 import torch
 
 from bench.report import table
-from cige_fast.cli.common import add_device
+from cige_fast.base.choices import CLIP, DETECTOR, DETECTOR_THRESHOLD
+from cige_fast.cli.device import resolve_device
+from cige_fast.cli.parsers.options import add_device
 from cige_fast.data.batches import one_pass
 from cige_fast.data.sources import list_source
 from cige_fast.metrics import alignment, objects
@@ -16,10 +18,11 @@ from cige_fast.metrics.captions import Prompt, read_prompts
 
 
 def main(args: argparse.Namespace) -> None:
+    args.device = resolve_device(args.device)
     images = list_source(args.photos)
     prompts, pool = read_prompts(args.captions, images)
     clip = alignment.Clip(args.clip, args.device)
-    detector = objects.Detector(objects.DETECTOR, objects.THRESHOLD, args.device)
+    detector = objects.Detector(DETECTOR, DETECTOR_THRESHOLD, args.device)
     seen = one_pass([item for _, item in images], {"clip": clip, "detector": detector}, "photos")
     embeddings, found = torch.cat(seen["clip"]), sum(seen["detector"], [])
 
@@ -48,6 +51,6 @@ if __name__ == "__main__":
     parser.add_argument("--photos", metavar="FOLDER", required=True)
     parser.add_argument("--captions", metavar="FILE", type=Path, required=True)
     parser.add_argument("--instances", metavar="FILE", type=Path)
-    parser.add_argument("--clip", default=alignment.CLIP)
+    parser.add_argument("--clip", default=CLIP)
     add_device(parser)
     main(parser.parse_args())

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import torch
 
-from cige_fast.cli.common import add_device, add_settings, make_settings
+from cige_fast.cli.common import make_settings
+from cige_fast.cli.device import resolve_device
+from cige_fast.cli.parsers.options import add_device, add_settings
 from cige_fast.data.batches import in_runs
 from cige_fast.physical import Recipe, Scorer, train
 from cige_fast.physical.scorer import assess
@@ -48,4 +50,4 @@ if __name__ == "__main__":
     add_device(parser)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        main(make_settings(Recipe, args), args.count, args.device, Path(name))
+        main(make_settings(Recipe, args), args.count, resolve_device(args.device), Path(name))

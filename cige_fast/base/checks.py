@@ -1,11 +1,14 @@
 """Checks of arguments: tensors, numbers and choices."""
 
-import numbers
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from cige_fast.base.scalars import as_integer as as_integer
+from cige_fast.base.scalars import as_number as as_number
+from cige_fast.base.scalars import check_choice as check_choice
 
 Array = Tensor | np.ndarray
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -32,24 +35,3 @@ def as_floats(value: Any, name: str) -> Tensor:
     if tensor.dtype not in FLOATS:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {tensor.dtype}")
     return tensor
-
-
-def as_integer(value: Any, name: str, low: int, high: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-    if not low <= int(value) <= high:
-        raise ValueError(f"{name} must be from {low} to {high}, not {value}")
-    return int(value)
-
-
-def as_number(value: Any, name: str, low: float, high: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not low <= float(value) <= high:
-        raise ValueError(f"{name} must be from {low:g} to {high:g}, not {value}")
-    return float(value)
-
-
-def check_choice(value: Any, name: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {choices}, not {value!r}")

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Literal, get_args, get_origin
 
-from cige_fast.base.checks import as_integer, as_number, check_choice
+from cige_fast.base.scalars import as_integer, as_number, check_choice
 
 
 def setting(default: Any, about: str, low: float = 0, high: float = 1e9) -> Any:

@@ -9,21 +9,10 @@ import torch
 
 from cige_fast.bank import Bank, compact
 from cige_fast.base import ranks
-from cige_fast.cli.common import Commands, add_actions, add_tokenizer_options, tokenized
+from cige_fast.cli.common import tokenized
 from cige_fast.data.sources import list_source
 from cige_fast.report.outputs import check_stored_output
 from cige_fast.tokenizers import load_tokenizer
-
-
-def add_command(commands: Commands) -> None:
-    parser = add_actions(commands, "bank", "build a reference bank").add_parser(
-        "build", help="tokenise references, and store them by name or by a manifest's keys"
-    )
-    parser.add_argument("source", metavar="SOURCE")
-    parser.add_argument("-o", "--output", metavar="FILE", required=True)
-    parser.add_argument("--by-folder", action="store_true", help="key each image by its subfolder")
-    add_tokenizer_options(parser)
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:

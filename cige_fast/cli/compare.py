@@ -9,25 +9,12 @@ import torch
 from torch import Tensor
 
 from cige_fast.base import ranks
-from cige_fast.cli.common import Commands, add_reward_options, make_reward
+from cige_fast.cli.common import make_reward
 from cige_fast.data.batches import in_batches
 from cige_fast.data.sources import Item, pair_images
 from cige_fast.report.statistics import LEVEL, bootstrap
 
 RESAMPLES = 10_000
-
-
-def add_command(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "compare", help="test whether two sets of images score differently"
-    )
-    parser.add_argument("a", metavar="A")
-    parser.add_argument("b", metavar="B")
-    parser.add_argument("--reference", metavar="R", required=True)
-    parser.add_argument("--json", action="store_true")
-    parser.add_argument("--seed", type=int, default=0, help="of the resampling; default: 0")
-    add_reward_options(parser)
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -8,18 +8,11 @@ import torch
 from PIL import Image
 
 from cige_fast.base.extras import require
-from cige_fast.cli.common import Commands, add_device
 from cige_fast.data import damage
 from cige_fast.ops.backend import choose, cpp
 from cige_fast.reward import Reward
 
 PHOTOS = "astronaut", "chelsea", "coffee", "rocket"  # these come inside scikit-image's wheel
-
-
-def add_command(commands: Commands) -> None:
-    parser = commands.add_parser("demo", help="score a few photos against damaged copies")
-    add_device(parser)
-    parser.set_defaults(run=run)
 
 
 def sample_photos() -> np.ndarray:

@@ -2,27 +2,17 @@
 
 import argparse
 import sys
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from cige_fast.cli.common import Commands, add_reward_options, make_reward
+from cige_fast.cli.common import make_reward
 from cige_fast.data.files import read_image
 from cige_fast.report.figures import check_picture, save_picture
 
 SIDE, MARGIN = 512, 32
 TINT = np.array([255, 0, 160])
-
-
-def add_command(commands: Commands) -> None:
-    parser = commands.add_parser("explain", help="draw where a pair of images disagrees")
-    parser.add_argument("generated", metavar="GENERATED")
-    parser.add_argument("reference", metavar="REFERENCE")
-    parser.add_argument("-o", "--output", metavar="FILE.png", type=Path, required=True)
-    add_reward_options(parser)
-    parser.set_defaults(run=run)
 
 
 def _tinted(pixels: np.ndarray, agreement: Tensor) -> Image.Image:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cige_fast.base import ranks, storage
-from cige_fast.cli.common import Commands, add_reward_options, make_reward, score_pairs
+from cige_fast.cli.common import make_reward, score_pairs
 from cige_fast.data.sources import Item, manifest, pair_images
 from cige_fast.report.outputs import check_output
 from cige_fast.report.statistics import LEVEL, bootstrap
@@ -18,23 +18,6 @@ from cige_fast.report.statistics import LEVEL, bootstrap
 RESAMPLES = 2000
 HEADER = "name,score"
 STARTS = {".csv": f"\ufeff{HEADER}", ".json": '{"mean": '}  # how each kind of output begins
-
-
-def add_command(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "score",
-        help="score generated images against references",
-        description="Scores two sources, paired by name without the extension, or one manifest "
-        "with the columns generated and reference.",
-    )
-    parser.add_argument("generated", metavar="GENERATED", type=Path)
-    parser.add_argument("reference", metavar="REFERENCE", nargs="?")
-    parser.add_argument("--json", action="store_true", help="print every score, as one object")
-    parser.add_argument(
-        "-o", "--output", metavar="FILE", type=Path, help="write every score, as .csv or .json"
-    )
-    add_reward_options(parser)
-    parser.set_defaults(run=run)
 
 
 def _holds_scores(path: Path) -> bool:

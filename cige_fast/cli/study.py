@@ -11,10 +11,6 @@ from typing import Any
 from cige_fast.base.checks import as_integer
 from cige_fast.base.extras import require
 from cige_fast.cli.common import (
-    Commands,
-    add_actions,
-    add_backbone_options,
-    add_reward_options,
     make_backbone,
     make_reward,
 )
@@ -29,62 +25,6 @@ from cige_fast.rl.model import PIPELINE_FILE
 from cige_fast.studies import correlation, disturbance, sample_size, settings
 
 Measure = Callable[[argparse.Namespace, Reward], dict[str, Any]]
-
-
-def add_command(commands: Commands) -> None:
-    actions = add_actions(commands, "study", "find how far CIGE can be trusted with a tokenizer")
-
-    def action(name: str, study: ModuleType, measure: Measure) -> argparse.ArgumentParser:
-        parser = actions.add_parser(name, help=study.__doc__, description=study.__doc__)
-        parser.add_argument(
-            "-o", "--output", metavar="FILE.png", type=Path, default=Path(f"{name}.png"),
-            help="the figure; default: %(default)s",
-        )  # fmt: skip
-        parser.add_argument("--json", action="store_true")
-        parser.add_argument("--seed", type=int, default=0)
-        add_reward_options(parser)
-        parser.set_defaults(run=lambda args: _run(study, measure, args), alone=True)
-        return parser
-
-    first = action("disturbance", disturbance, _disturbance)
-    first.add_argument("photos", metavar="PHOTOS")
-    first.add_argument("--other", metavar="SOURCE", required=True, help="images that contaminate")
-    first.add_argument("--captions", metavar="FILE", type=Path, help="adds CLIPScore")
-    first.add_argument("--clip", default=alignment.CLIP, help="default: %(default)s")
-
-    second = action("sample-size", sample_size, _sample_size)
-    second.add_argument("photos", metavar="PHOTOS", help="the references")
-    second.add_argument(
-        "--generated", metavar="SOURCE", help="paired by name; default: blurred copies"
-    )
-    second.add_argument(
-        "--repeats", type=int, default=100, help="subsets of each size; default: 100"
-    )
-    for parser in first, second:
-        add_backbone_options(parser)
-        parser.add_argument("--cige-only", action="store_true", help="use no backbone")
-
-    parser = action("correlation", correlation, _correlation)
-    parser.add_argument(
-        "folders", metavar="FOLDER", nargs="+", help="for each checkpoint, its samples or its model"
-    )
-    parser.add_argument(
-        "--reference", metavar="SOURCE", required=True,
-        help="the samples' references, or held-out photos for the models to denoise",
-    )  # fmt: skip
-    parser.add_argument(
-        "--real", metavar="SOURCE", help="for models' samples; default: the reference"
-    )
-    parser.add_argument(
-        "--count", type=int, default=1000, help="samples of each model; default: 1000"
-    )
-    add_backbone_options(parser)
-
-    parser = action("settings", settings, _settings)
-    parser.add_argument("photos", metavar="PHOTOS")
-    parser.add_argument(
-        "--corpus", metavar="SOURCE", help="other photos, for indexes of n = 1 to 3"
-    )
 
 
 def _run(study: ModuleType, measure: Measure, args: argparse.Namespace) -> None:
@@ -144,3 +84,19 @@ def _settings(args: argparse.Namespace, reward: Reward) -> dict[str, Any]:
     return settings.measure(
         _images(args.photos), args.corpus and _images(args.corpus), reward, args.seed
     )
+
+
+def run_disturbance(args: argparse.Namespace) -> None:
+    _run(disturbance, _disturbance, args)
+
+
+def run_sample_size(args: argparse.Namespace) -> None:
+    _run(sample_size, _sample_size, args)
+
+
+def run_correlation(args: argparse.Namespace) -> None:
+    _run(correlation, _correlation, args)
+
+
+def run_settings(args: argparse.Namespace) -> None:
+    _run(settings, _settings, args)

@@ -3,37 +3,17 @@
 import argparse
 import functools
 import sys
-from pathlib import Path
 
 from cige_fast.base import storage
-from cige_fast.cli.common import Commands, add_actions, add_device, add_settings, make_settings
+from cige_fast.cli.common import make_settings
 from cige_fast.data.batches import in_batches
 from cige_fast.data.sources import list_images
 from cige_fast.index.table import Index, check_corpus
 from cige_fast.tokenizers import load_tokenizer
 from cige_fast.tokenizers.protocol import INDEX_FILE
 from cige_fast.training import kmeans
-from cige_fast.training.vqvae import TokenizerRecipe, index_of_views, load_photos, train
-
-
-def add_command(commands: Commands) -> None:
-    actions = add_actions(commands, "tokenizer", "make a tokenizer")
-    parser = actions.add_parser("fit", help="k-means on a pretrained backbone's patch features")
-    parser.add_argument("source", metavar="SOURCE")
-    parser.add_argument("-o", "--output", metavar="FOLDER", type=Path, required=True)
-    parser.add_argument("--backbone", default="facebook/dinov2-small", help="default: %(default)s")
-    for option, default in ("--codebook-size", 1024), ("--size", 224), ("--seed", 0):
-        parser.add_argument(option, type=int, default=default, help="default: %(default)s")
-    add_device(parser)
-    parser.set_defaults(run=run_fit)
-    parser = actions.add_parser(
-        "train", help="train a VQ-VAE, and its index, on a folder of photos"
-    )
-    parser.add_argument("source", metavar="SOURCE")
-    parser.add_argument("-o", "--output", metavar="FOLDER", type=Path, required=True)
-    add_settings(parser, TokenizerRecipe)
-    add_device(parser)
-    parser.set_defaults(run=run_train)
+from cige_fast.training.recipes import TokenizerRecipe
+from cige_fast.training.vqvae import index_of_views, load_photos, train
 
 
 def run_train(args: argparse.Namespace) -> None:

@@ -16,7 +16,6 @@ from cige_fast.data.batches import in_runs
 from cige_fast.metrics import words
 from cige_fast.models import pretrained
 
-CLIP = "openai/clip-vit-base-patch32"
 CANDIDATES = 100
 PREFERENCE = 0.6
 Captions = Sequence[Sequence[str]]  # one or more for each image

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from cige_fast.base import storage
 from cige_fast.base.checks import as_integer, as_tensor
+from cige_fast.base.choices import INCEPTION
 from cige_fast.base.extras import require
 from cige_fast.base.numerics import fixed_numerics
 from cige_fast.data.images import Images
 from cige_fast.models import pretrained
 
-INCEPTION = "inception-v3"
 INCEPTION_WIDTH = 2048
 # The published file is named for the first digits of its SHA-256.
 _STANDARD_WEIGHTS = "6726825d"

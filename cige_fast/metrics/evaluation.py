@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cige_fast.base import ranks
+from cige_fast.base.choices import CLIP, DETECTOR, DETECTOR_THRESHOLD, METRICS
 from cige_fast.data.batches import Reader, one_pass
 from cige_fast.data.sources import Item, Named, list_source, manifest, pair_images
 from cige_fast.metrics import alignment, objects
@@ -23,10 +24,6 @@ from cige_fast.metrics.precision_recall import NEIGHBOURS, precision_recall
 from cige_fast.reward import Reward
 
 Figures = Iterator[tuple[str, dict[str, Any]]]
-METRICS = (
-    "fid", "is", "precision", "recall", "cige", "clipscore", "r-precision", "position", "soa",
-    "counting", "physical",
-)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -36,9 +33,9 @@ class Inputs:
     captions: Path | None = None
     backbone: str = INCEPTION
     backbone_size: int | None = None
-    clip: str = alignment.CLIP
-    detector: str = objects.DETECTOR
-    detector_threshold: float = objects.THRESHOLD
+    clip: str = CLIP
+    detector: str = DETECTOR
+    detector_threshold: float = DETECTOR_THRESHOLD
     reward: Callable[[], Reward] = Reward
     scorer: Any = None  # a cige_fast.physical.Scorer
     seed: int = 0

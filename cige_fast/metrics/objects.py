@@ -16,8 +16,6 @@ from cige_fast.metrics import words
 from cige_fast.metrics.captions import Prompt
 from cige_fast.models import pretrained
 
-DETECTOR, THRESHOLD = "facebook/detr-resnet-50", 0.5
-
 
 def _without_timm(transformers: Any, source: str) -> dict[str, Any]:
     """Options that load DETR's ResNet-50 without timm, which needs torchvision."""

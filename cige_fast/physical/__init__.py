@@ -1,6 +1,16 @@
 """Scorers of whether a generated person's body is plausible, trained on your own labels."""
 
-from cige_fast.physical.scorer import Scorer
-from cige_fast.physical.training import Recipe, train
+from typing import TYPE_CHECKING
+
+from cige_fast.base import lazy
+
+if TYPE_CHECKING:
+    from cige_fast.physical.recipe import Recipe
+    from cige_fast.physical.scorer import Scorer
+    from cige_fast.physical.training import train
+else:
+    __getattr__, __dir__ = lazy.exports(
+        __name__, {"Recipe": "recipe", "Scorer": "scorer", "train": "training"}
+    )
 
 __all__ = ["Recipe", "Scorer", "train"]

@@ -1,11 +1,9 @@
 """The three methods of Guan, Xiao, Luo and Ren (2023), from a file of labels to a scorer."""
 
-import dataclasses
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -16,7 +14,6 @@ from tqdm import tqdm
 from cige_fast.base import storage
 from cige_fast.base.extras import require
 from cige_fast.base.numerics import fixed_numerics
-from cige_fast.base.settings import Settings, setting
 from cige_fast.data.batches import one_pass
 from cige_fast.data.images import Images
 from cige_fast.models import pretrained
@@ -24,46 +21,12 @@ from cige_fast.physical import augment, labels
 from cige_fast.physical.loop import Loss, fit
 from cige_fast.physical.network import Network
 from cige_fast.physical.parts import ReadyMaps, Segmenter, read_mapping
+from cige_fast.physical.recipe import Recipe
 from cige_fast.physical.scorer import CHUNK, assess, views_of
 from cige_fast.training.seeding import seeded
 
-# By method: the model, the epochs and the learning rate of its encoder.
-DEFAULTS = {
-    "parts": ("google/vit-base-patch16-224", 4, 2e-5),
-    "clip": ("openai/clip-vit-base-patch32", 10, 5e-6),
-    "image": ("facebook/dinov2-small", 0, 1e-5),
-}
 NEW_HEAD = 10  # times the encoder's learning rate, as the head starts from nothing
 HEAD_STEPS, HEAD_BATCH, HEAD_RATE = 1500, 32, 1e-3
-
-
-@dataclass(frozen=True)
-class Recipe(Settings):
-    method: Literal["parts", "clip", "image"] = setting("image", "see docs/physical.md")
-    model: str | None = setting(None, "a transformers name or folder; default: the method's")
-    segmenter: str | None = setting(
-        None, "for parts: a human parser; without, images are part maps"
-    )
-    part_labels: str | None = setting(None, "a JSON file that maps its labels to the parts")
-    epochs: int | None = setting(
-        None, "of the encoder; 0 freezes it; default: the method's", 0, 10**4
-    )
-    learning_rate: float | None = setting(None, "of the encoder; default: the method's", 1e-12)
-    batch_size: int = setting(16, "images a step", 2, 2**16)
-    size: int = setting(224, "of the views that the encoder sees", 16, 2048)
-    mixed_precision: Literal["no", "bf16"] = setting("no", "while the encoder is trained")
-    seed: int = setting(0, "of the split and the training")
-
-    def completed(self) -> "Recipe":
-        if self.segmenter and self.method != "parts":
-            raise ValueError("only the method parts takes a segmenter")
-        if self.part_labels and not self.segmenter:
-            raise ValueError("part_labels is for a segmenter, and none is given")
-        usual = zip(("model", "epochs", "learning_rate"), DEFAULTS[self.method], strict=True)
-        changes: dict[str, Any] = {
-            name: value for name, value in usual if getattr(self, name) is None
-        }
-        return dataclasses.replace(self, **changes)
 
 
 def train(

@@ -15,12 +15,11 @@ from cige_fast.reward import Reward
 from cige_fast.rl.data import Photos, Views, as_batch, square
 from cige_fast.rl.model import Denoiser
 from cige_fast.rl.policy import token_entropy
+from cige_fast.rl.recipes import MOST_HELDOUT
 
 SIGMAS = 0.05, 0.1, 0.2, 0.5, 1.0, 2.0
 BATCH = 32
 CROP = 0.4
-MOST_HELDOUT = 200
-BACKBONE, BACKBONE_SIZE = "facebook/dinov2-small", 112
 
 
 def as_bytes(unit: Tensor) -> np.ndarray:

@@ -5,46 +5,25 @@ import json
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 
 from cige_fast.base import storage
-from cige_fast.base.settings import Settings, setting
 from cige_fast.metrics.backbones import Backbone
 from cige_fast.reward import Reward
 from cige_fast.rl import report
 from cige_fast.rl.data import Photos
-from cige_fast.rl.evaluation import CROP, MOST_HELDOUT, Evaluation, samples
+from cige_fast.rl.evaluation import CROP, Evaluation, samples
 from cige_fast.rl.model import Denoiser
 from cige_fast.rl.objectives import Consistency, Denoising, Finetuning, Objective
-from cige_fast.rl.recipes import GeneratorRecipe, RewardRecipe, network
+from cige_fast.rl.recipes import GeneratorRecipe, Plan, RewardRecipe, network
 from cige_fast.rl.trainer import train
 
 KEPT_STUDENTS = 15  # for `cige study correlation`
 SHOWN = 8
-
-
-@dataclass(frozen=True)
-class Plan(Settings):
-    network: str = setting("small", "a name, or a UNet2DModel's config.json")
-    teacher_steps: int = setting(3000, "of the teacher", 1)
-    distil_steps: int = setting(1500, "of the student", 1)
-    finetune_steps: int = setting(250, "of each arm and seed", 1)
-    seeds: int = setting(3, "of fine-tuning", 2, 100)
-    batch_size: int = setting(16, "images a step", 1, 2**20)
-    mixed_precision: Literal["no", "bf16", "fp16"] = setting(None, "by default bf16, if it is fast")
-    heldout_count: int = setting(MOST_HELDOUT, "the most held-out photos that are denoised", 2)
-    sample_count: int = setting(1000, "samples, and real crops, for the Fréchet distance", 2)
-
-
-QUICK = {
-    "teacher_steps": 200, "distil_steps": 75, "finetune_steps": 10, "batch_size": 8,
-    "heldout_count": 16, "sample_count": 48,
-}  # fmt: skip
 
 
 def run(

@@ -1,6 +1,6 @@
 """A loss whose gradient estimates that of the expected CIGE. docs/rl.md compares the estimators."""
 
-from typing import Literal, get_args
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -14,13 +14,9 @@ from cige_fast.ops.score import PairOp, score
 from cige_fast.references import References, ReferencesLike
 from cige_fast.reward import Reward
 from cige_fast.rl.policy import TokenPolicy
+from cige_fast.rl.recipes import MAX_SAMPLES, SAMPLES, TEMPERATURE, Baseline, Estimator
 from cige_fast.scoring import check_batch_sizes, has_nan, score_settings
 from cige_fast.tokenizers.protocol import Quantizer
-
-Estimator = Literal["credit", "tokens", "pixels"]
-Baseline = Literal["leave-one-out", "batch"]
-SAMPLES, TEMPERATURE = 32, 0.25
-MAX_SAMPLES = 1024
 
 
 def advantages(rewards: Tensor, baseline: Baseline) -> Tensor:

@@ -6,7 +6,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 from cige_fast.base.settings import Settings, setting
-from cige_fast.rl.loss import MAX_SAMPLES, SAMPLES, TEMPERATURE, Baseline, Estimator
+
+Estimator = Literal["credit", "tokens", "pixels"]
+Baseline = Literal["leave-one-out", "batch"]
+SAMPLES = 32
+TEMPERATURE = 0.25
+MAX_SAMPLES = 1024
+MOST_HELDOUT = 200
+BACKBONE = "facebook/dinov2-small"
+BACKBONE_SIZE = 112
+TEACHER_STEPS = 18
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,25 @@ class RewardRecipe(Settings):
     baseline: Baseline = setting("leave-one-out", "what a reward is compared with")
     samples: int = setting(SAMPLES, "drawn for each image", 1, MAX_SAMPLES)
     temperature: float = setting(TEMPERATURE, "of the token policy", 1e-6, 1e6)
+
+
+@dataclass(frozen=True)
+class Plan(Settings):
+    network: str = setting("small", "a name, or a UNet2DModel's config.json")
+    teacher_steps: int = setting(3000, "of the teacher", 1)
+    distil_steps: int = setting(1500, "of the student", 1)
+    finetune_steps: int = setting(250, "of each arm and seed", 1)
+    seeds: int = setting(3, "of fine-tuning", 2, 100)
+    batch_size: int = setting(16, "images a step", 1, 2**20)
+    mixed_precision: Literal["no", "bf16", "fp16"] = setting(None, "by default bf16, if it is fast")
+    heldout_count: int = setting(MOST_HELDOUT, "the most held-out photos that are denoised", 2)
+    sample_count: int = setting(1000, "samples, and real crops, for the Fréchet distance", 2)
+
+
+QUICK = {
+    "teacher_steps": 200, "distil_steps": 75, "finetune_steps": 10, "batch_size": 8,
+    "heldout_count": 16, "sample_count": 48,
+}  # fmt: skip
 
 
 FINETUNING: dict[str, Any] = {"tf": "log", "steps": 1000}

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,6 @@ from torch import Tensor
 from torch.nn import functional as F
 from tqdm import tqdm, trange
 
-from cige_fast.base.settings import Settings, setting
 from cige_fast.data import damage
 from cige_fast.data.files import StoredImage, read_any
 from cige_fast.index import Index
@@ -20,6 +18,7 @@ from cige_fast.models.perceptual import PerceptualLoss
 from cige_fast.tokenizers.vqvae import VQVAE
 from cige_fast.training.descent import Descent
 from cige_fast.training.networks import Decoder, Encoder, MovingCodebook
+from cige_fast.training.recipes import TokenizerRecipe
 from cige_fast.training.seeding import seeded
 
 CROP = 64
@@ -27,23 +26,6 @@ SHORT_SIDES = (192, 256, 320)  # each photo is kept in memory at these scales
 MAX_PHOTOS = 10_000
 MAX_ASPECT = 4
 VIEWS = 8  # of each photo in the index
-
-
-@dataclass(frozen=True)
-class TokenizerRecipe(Settings):
-    """The settings of a VQ-VAE's training."""
-
-    steps: int = setting(12000, "optimiser steps", 1, 10**8)
-    # The batch is coded as one JPEG, whose height is limited.
-    batch_size: int = setting(32, "crops a step", 2, 1000)
-    learning_rate: float = setting(2e-3, "the peak learning rate of AdamW")
-    codebook_size: int = setting(8192, "how many codes the tokenizer has", 2, 2**18)
-    commitment: float = setting(0.25, "weight of the loss that draws latents to their codes")
-    steadiness: float = setting(0.1, "weight of the loss that keeps tokens under slight damage")
-    spread: float = setting(0.5, "weight of the loss on correlated latents")
-    haze: float = setting(0.6, "the largest share of noise that is blended into a crop's twin")
-    perceptual_model: str = setting("microsoft/resnet-50", "the ResNet of the perceptual loss")
-    seed: int = setting(0, "the seed of the weights and the crops", 0, 2**64 - 1)
 
 
 def load_photos(paths: Sequence[Path | StoredImage]) -> list[list[np.ndarray]]:

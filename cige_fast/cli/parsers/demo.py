@@ -1,0 +1,9 @@
+"""The options of `cige demo`."""
+
+from cige_fast.cli.parsers.options import Commands, add_device, runs
+
+
+def add_command(commands: Commands) -> None:
+    parser = commands.add_parser("demo", help="score a few photos against damaged copies")
+    add_device(parser)
+    runs(parser, "demo:run")
