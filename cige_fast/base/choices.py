@@ -5,6 +5,7 @@ from typing import Literal
 Backend = Literal["auto", "reference", "cpp", "triton"]
 Precision = Literal["fp32", "bf16"]
 TermFrequency = Literal["count", "log", "binary"]
+TableFormat = Literal["text", "markdown", "csv", "latex"]
 
 INCEPTION = "inception-v3"
 CLIP = "openai/clip-vit-base-patch32"
