@@ -32,7 +32,10 @@ def run(args: argparse.Namespace) -> None:
     if ranks.rank() > 0:
         return
     a, b = scores.T
-    difference, (low, high), p_value = bootstrap(a - b, (-1, 1), RESAMPLES, args.seed)
+    estimate = bootstrap(a - b, (-1, 1), RESAMPLES, args.seed)
+    difference = estimate.mean
+    low, high = estimate.interval or (-1, 1)
+    p_value = estimate.p_value or 1.0
     if args.json:
         figures = {
             "mean_a": a.mean(),

@@ -59,7 +59,9 @@ def run(args: argparse.Namespace) -> None:
     scores = score_pairs(reward, list(pairs.values()))
     if ranks.rank() > 0:
         return
-    mean, (low, high), _ = bootstrap(np.array(scores), (0, 1), RESAMPLES)
+    estimate = bootstrap(np.array(scores), (0, 1), RESAMPLES)
+    mean = estimate.mean
+    low, high = estimate.interval or (0, 1)
     result = {
         "mean": mean,
         "interval": [low, high],
