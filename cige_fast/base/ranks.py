@@ -9,11 +9,23 @@ from typing import TypeVar
 from torch import distributed
 
 T = TypeVar("T")
+_RENDEZVOUS = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def is_one_of_several() -> bool:
+    """Whether a launcher started this process among others. A stray WORLD_SIZE is not enough."""
+    return all(os.environ.get(name) for name in _RENDEZVOUS) and int(os.environ["WORLD_SIZE"]) > 1
+
+
+def is_under_torchrun() -> bool:
+    """Whether torchrun itself is that launcher."""
+    return is_one_of_several() and distributed.is_torchelastic_launched()
 
 
 @contextlib.contextmanager
 def joined() -> Iterator[None]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or distributed.is_initialized():
+    """Within it, this process works together with any others that its launcher started."""
+    if not is_one_of_several() or distributed.is_initialized():
         yield
         return
     # Only results on the CPU are exchanged, and a fast rank may wait long for a slow one.
@@ -25,10 +37,12 @@ def joined() -> Iterator[None]:
 
 
 def rank() -> int:
+    """This process's number among those that have joined; 0 if it works alone."""
     return distributed.get_rank() if distributed.is_initialized() else 0
 
 
 def count() -> int:
+    """How many processes share the work."""
     return distributed.get_world_size() if distributed.is_initialized() else 1
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 
 def as_integer(value: Any, name: str, low: int, high: int) -> int:
+    """An integer from `low` to `high`. `name` is what an error calls it."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     if not low <= int(value) <= high:
@@ -13,6 +14,7 @@ def as_integer(value: Any, name: str, low: int, high: int) -> int:
 
 
 def as_number(value: Any, name: str, low: float, high: float) -> float:
+    """A real number from `low` to `high`, which excludes NaN."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not low <= float(value) <= high:
@@ -21,5 +23,6 @@ def as_number(value: Any, name: str, low: float, high: float) -> float:
 
 
 def check_choice(value: Any, name: str, choices: tuple[str, ...]) -> None:
+    """Fails unless the value is one of the choices."""
     if value not in choices:
         raise ValueError(f"{name} must be one of {choices}, not {value!r}")

@@ -5,18 +5,21 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias, get_args, get_origin
 
-from cige_fast.base.choices import INCEPTION, Backend, Precision, TermFrequency
+from cige_fast.base.choices import INCEPTION, Backend, Precision, TableFormat, TermFrequency
 from cige_fast.base.settings import Settings
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
-def runs(parser: argparse.ArgumentParser, work: str, *, alone: bool = False) -> None:
+def runs(
+    parser: argparse.ArgumentParser, work: str, *, alone: bool = False, local: bool = False
+) -> None:
     """Names the function that does a command's work, as "module:function" under `cige_fast.cli`.
 
-    It is imported only once the arguments are parsed. A command that is `alone` refuses torchrun.
+    It is imported only once the arguments are parsed. By default the processes of torchrun share
+    the work. A command that is `alone` refuses torchrun, and one that is `local` ignores it.
     """
-    parser.set_defaults(work=f"cige_fast.cli.{work}", alone=alone)
+    parser.set_defaults(work=f"cige_fast.cli.{work}", alone=alone, local=local)
 
 
 def add_actions(commands: Commands, name: str, summary: str) -> Commands:
@@ -30,6 +33,18 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", help="where to compute: cpu, cuda or cuda:N; default: a GPU if there is one"
     )
+
+
+def add_output_formats(parser: argparse.ArgumentParser) -> None:
+    """`--format`, which is what `report.tables.table` takes, or else `--json`."""
+    forms = parser.add_mutually_exclusive_group()
+    forms.add_argument(
+        "--format",
+        choices=get_args(TableFormat),
+        default="text",
+        help="how the table is written; default: text",
+    )
+    forms.add_argument("--json", action="store_true", help="print the results as one JSON object")
 
 
 def _side_or_native(text: str) -> int | str:
