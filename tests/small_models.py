@@ -54,6 +54,13 @@ def write(kind, folder):
                 transformers.ViTConfig(**_VISION, num_labels=5)
             )
             processor, options = "ViT", _SQUARE
+        case "vit-without-pooler":
+            config = transformers.ViTConfig(**_VISION)
+            model = transformers.ViTModel(config, add_pooling_layer=False)
+            processor, options = "ViT", _SQUARE
+        case "mae":
+            model = transformers.ViTMAEModel(transformers.ViTMAEConfig(**_VISION))
+            processor, options = "ViT", _SQUARE
         case "dinov2":
             model, processor, options = (
                 transformers.Dinov2Model(transformers.Dinov2Config(**_VISION)),
