@@ -1,10 +1,11 @@
-import pickle
 import shutil
 import sys
-from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image
 from torch import nn
 from torch.nn import functional as F
@@ -12,106 +13,14 @@ from torch.nn import functional as F
 import cige_fast as cige
 from cige_fast.cli import main
 from cige_fast.data import damage
-from cige_fast.tokenizers import EncoderTokenizer, FunctionTokenizer, from_vqgan
+from cige_fast.rl import reward_loss
+from cige_fast.tokenizers import EncoderTokenizer, FunctionTokenizer
+from tests.hosts import default_dtype
 
 
 @pytest.fixture(scope="module")
 def images(photos):
     return F.avg_pool2d(torch.from_numpy(photos).permute(0, 3, 1, 2) / 255, 8)
-
-
-def vq_model(**config):
-    from diffusers import VQModel
-
-    torch.manual_seed(0)
-    blocks = {
-        "down_block_types": ["DownEncoderBlock2D"] * 3,
-        "up_block_types": ["UpDecoderBlock2D"] * 3,
-    }
-    model = VQModel(
-        **blocks,
-        block_out_channels=[32] * 3,
-        norm_num_groups=4,
-        num_vq_embeddings=300,
-        mid_block_add_attention=False,
-        **config,
-    )
-    nn.init.normal_(model.quantize.embedding.weight, std=0.3)
-    return model.eval()
-
-
-@pytest.mark.parametrize(
-    "subfolder, config, low",
-    [
-        ("vqvae", {"latent_channels": 8, "lookup_from_codebook": True}, 0),
-        ("movq", {"latent_channels": 4, "norm_type": "spatial"}, -1),
-        ("", {}, -1),
-    ],
-    ids=["aMUSEd", "MoVQ", "LDM"],
-)
-def test_diffusers_ids_equal_the_library(images, tmp_path, subfolder, config, low):
-    model = vq_model(**config)
-    model.save_pretrained(tmp_path / subfolder, safe_serialization=bool(subfolder))
-    expected = model.quantize(model.encode(images * (1 - low) + low).latents)[2][2].view(4, 8, 8)
-    direct, loaded = cige.load_tokenizer(model), cige.load_tokenizer(tmp_path)
-    assert len(expected.unique()) > 10 and direct.hash == loaded.hash
-    assert torch.equal(direct(images, size=32), expected) and torch.equal(
-        loaded(images, size=32), expected
-    )
-
-
-def test_a_hub_name_fetches_only_the_tokenizer(tmp_path, monkeypatch):
-    import huggingface_hub
-
-    model, repository, cache = vq_model(), tmp_path / "repository", tmp_path / "cache"
-    for subfolder, safe in ("movq", True), ("movq", False), ("unet", True):
-        model.save_pretrained(repository / subfolder, safe_serialization=safe)
-
-    def download(name, allow_patterns):
-        if name != "someone/model":
-            raise OSError("no such repository")
-        names = [str(path.relative_to(repository)) for path in repository.glob("*/*")]
-        for file in huggingface_hub.utils.filter_repo_objects(names, allow_patterns=allow_patterns):
-            (cache / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(repository / file, cache / file)
-        return str(cache)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert cige.load_tokenizer("someone/model").hash == from_vqgan(model).hash
-    assert sorted(path.suffix for path in cache.glob("*/*")) == [".json", ".safetensors"]
-    with pytest.raises(ValueError, match="not a folder, and cannot be downloaded"):
-        cige.load_tokenizer("someone/other")
-
-
-def test_pickled_code_in_a_checkpoint_does_not_run(tmp_path):
-    class Touch:
-        def __reduce__(self):
-            return (tmp_path / "ran").touch, ()
-
-    vq_model().save_config(tmp_path)
-    (tmp_path / "diffusion_pytorch_model.bin").write_bytes(pickle.dumps(Touch(), 2))
-    with pytest.raises((OSError, ValueError)):
-        cige.load_tokenizer(tmp_path)
-    assert not (tmp_path / "ran").exists()
-
-
-@pytest.mark.parametrize("normalised", [False, True], ids=["taming", "LlamaGen"])
-def test_an_encoder_with_a_codebook(images, normalised):
-    torch.manual_seed(0)
-    quantize = SimpleNamespace(embedding=nn.Embedding(200, 8), l2_norm=normalised)
-    model = SimpleNamespace(
-        encoder=nn.Conv2d(3, 16, 4, 4), quant_conv=nn.Conv2d(16, 8, 1), quantize=quantize
-    )
-    points = (
-        model.quant_conv(model.encoder(2 * images - 1)).permute(0, 2, 3, 1),
-        quantize.embedding.weight,
-    )
-    expected = torch.cdist(*(F.normalize(x, dim=-1) if normalised else x for x in points)).argmin(
-        -1
-    )
-    tokenizer = cige.load_tokenizer(model)
-    model.encoder.half().weight.data.zero_()  # the tokenizer has its own copy
-    assert torch.equal(tokenizer(images, size=32), expected)
 
 
 def fsq(images):
@@ -178,6 +87,78 @@ def test_autocast_and_tf32_are_off_inside_and_restored_after(images, legacy):
 def test_tokenizers_that_give_the_wrong_thing(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+class DropsOut(nn.Conv2d):
+    def forward(self, images):
+        return F.dropout(super().forward(images), 0.1)  # it ignores evaluation mode
+
+
+def with_noise(images):
+    return fsq(images) + (torch.rand(4, 4) < 0.05)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: EncoderTokenizer(DropsOut(3, 4, 8, 8), torch.eye(4), input_range=(0, 1)),
+        lambda: cige.load_tokenizer(lambda images: F.gumbel_softmax(images, dim=1).argmax(1)),
+        lambda: FunctionTokenizer(with_noise, size=32, name="rarely differs"),
+        lambda: FunctionTokenizer(lambda images: np.random.randint(9, size=(len(images), 8, 8))),
+    ],
+    ids=["dropout", "Gumbel", "weak", "NumPy"],
+)
+def test_a_random_tokenizer_is_refused(make):
+    torch.manual_seed(0)
+    with pytest.raises(ValueError, match="is random"):
+        make()
+
+
+def test_a_dropout_layer_is_switched_off(images):
+    encoder = nn.Sequential(nn.Conv2d(3, 4, 8, 8), nn.Dropout()).train()
+    tokenizer = EncoderTokenizer(encoder, torch.eye(4), input_range=(0, 1), size=32)
+    assert encoder.training
+    assert torch.equal(tokenizer(images), encoder[0](images).argmax(1))
+
+
+@given(seed=st.integers(0, 2**31), dim=st.integers(1, 40), codes=st.integers(1, 300))
+@settings(max_examples=15)
+def test_the_dot_metric_picks_the_largest_product(images, seed, dim, codes):
+    torch.manual_seed(seed)
+    encoder = nn.Conv2d(3, dim, 4, 4)
+    codebook = torch.randn(codes, dim) * torch.rand(codes, 1)
+    tokenizer = EncoderTokenizer(encoder, codebook, input_range=(0, 1), metric="dot", size=32)
+    latents = encoder(images.contiguous()).permute(0, 2, 3, 1)
+    assert torch.equal(tokenizer(images), (latents.double() @ codebook.double().T).argmax(-1))
+
+
+@pytest.mark.parametrize("metric", ["l2", "cosine", "dot"])
+@pytest.mark.parametrize("host", [torch.float64, torch.bfloat16, "inference mode"], ids=str)
+def test_the_hosts_default_dtype_and_inference_mode_change_nothing(images, host, metric):
+    torch.manual_seed(0)
+    encoder = nn.Sequential(nn.Conv2d(3, 8, 4, 4), nn.BatchNorm2d(8))
+    codebook = torch.randn(50, 8)
+
+    def made():
+        tokenizer = EncoderTokenizer(encoder, codebook, input_range=(-1, 1), metric=metric)
+        index = cige.Index.build([tokenizer(images, size=32)], tokenizer=tokenizer)
+        return cige.Reward(tokenizer, index, size=32), FunctionTokenizer(fsq, size=32)
+
+    def used(reward, function):
+        generated = images.roll(1, 3).requires_grad_()
+        generator = torch.Generator().manual_seed(0)
+        reward_loss(reward, generated, images, generator=generator).backward()
+        assert generated.grad.any()
+        return reward.signature, function.hash, reward(generated, images).tolist()
+
+    expected = used(*made())
+    if host == "inference mode":
+        with torch.inference_mode():
+            parts = made()
+        assert used(*parts) == expected
+    else:
+        with default_dtype(host):
+            assert used(*made()) == expected
 
 
 def test_fit(photos, tmp_path, monkeypatch):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,19 +10,24 @@ from tqdm import tqdm, trange
 
 from cige_fast.base import storage
 from cige_fast.base.checks import as_integer
+from cige_fast.base.numerics import fixed_numerics
 from cige_fast.data.images import ImageLike, Images
 from cige_fast.models import pretrained
+from cige_fast.models.probe import check_repeatable
 from cige_fast.ops.codebook import Codebook
 from cige_fast.tokenizers.backbone import FAMILY, PatchFeatures
-from cige_fast.tokenizers.foreign import EncoderTokenizer
-from cige_fast.tokenizers.protocol import FILE, FORMAT_VERSION
+from cige_fast.tokenizers.foreign import FrozenModule
+from cige_fast.tokenizers.protocol import FILE, FORMAT_VERSION, MAX_SIDE
 
-MAX_FEATURES = 2**19  # k-means runs on at most so many patches, spread over all the images
+MAX_FEATURES = 2**19  # k-means runs on at most so many patches, spread over the images
+MAX_IMAGES = MAX_FEATURES // 32
 ROUNDS = 20
 
 
 def kmeans(points: Tensor, size: int, seed: int) -> Tensor:
-    """Unit-length centres of [N, D] unit-length points."""
+    """[size, D] unit-length centres of [N, D] unit-length points."""
+    if len(points) < size:
+        raise ValueError(f"{len(points)} points are too few for {size} codes")
     generator = torch.Generator().manual_seed(seed)
 
     def draw() -> Tensor:
@@ -47,32 +51,56 @@ def fit(
     seed: int,
     device: torch.device,
 ) -> None:
-    """Writes a tokenizer to a new folder, with its own copy of the backbone."""
-    as_integer(codebook_size, "codebook_size", 2, MAX_FEATURES)
-    mean, std = pretrained.normalisation(name, "tokenizers")
-    settings: dict[str, Any] = {"family": FAMILY, "size": size, "mean": mean, "std": std}
-    encoder = PatchFeatures(name, mean, std)
-    runner = EncoderTokenizer(encoder, torch.ones(1, 1), input_range=(0, 1), size=size)
+    """Writes a tokenizer, with its own copy of the backbone, to a new folder.
 
-    generator, features = torch.Generator().manual_seed(seed), []
-    chosen = [
-        images[i]
-        for i in torch.randperm(len(images), generator=generator)[: MAX_FEATURES // 32].tolist()
-    ]
-    with tqdm(total=len(chosen), desc="features", unit="image", disable=None) as progress:
-        for pixels in Images(chosen, "images", (0, 1)).chunks(runner.size, device, "auto"):
-            patches = runner.run(pixels.unit("auto")).permute(0, 2, 3, 1).flatten(0, 2)
-            kept = torch.randperm(len(patches), generator=generator)[
-                : MAX_FEATURES * len(pixels.values) // len(chosen)
-            ]
-            features.append(F.normalize(patches[kept]))
-            progress.update(len(pixels.values))
-    points = torch.cat(features)
+    Args:
+        images: what the codes are fitted to.
+        name: the backbone's folder, or its name on the Hugging Face hub.
+        folder: where the tokenizer goes.
+        codebook_size: how many codes it gets.
+        size: the side that images are resized to.
+        seed: for the choice of patches, and of the first codes.
+        device: where the backbone and k-means run.
+    """
+    codebook_size = as_integer(codebook_size, "codebook_size", 2, MAX_FEATURES)
+    size = as_integer(size, "size", 1, MAX_SIDE)
+    mean, std = pretrained.normalisation(name, "tokenizers")
+    backbone = PatchFeatures(name, mean, std)
+    encoder = FrozenModule(backbone)
+    check_repeatable(encoder, (size, size), f"the backbone {name}")
+
+    points = _sample_features(encoder, images, size, seed, device)
     if len(points) < codebook_size:
         raise ValueError(
             f"the images have {len(points)} patches, too few for {codebook_size} codes"
         )
     codebook = kmeans(points, codebook_size, seed).cpu()
-    encoder.model.save_pretrained(folder / FAMILY)
-    settings["files"] = storage.folder_digests(folder / FAMILY)
+    backbone.model.save_pretrained(folder / FAMILY)
+    settings = {
+        "family": FAMILY,
+        "size": size,
+        "mean": mean,
+        "std": std,
+        "files": storage.folder_digests(folder / FAMILY),
+    }
     storage.save(folder / FILE, "tokenizer", FORMAT_VERSION, {"codebook": codebook}, settings)
+
+
+def _sample_features(
+    encoder: FrozenModule, images: Sequence[ImageLike], size: int, seed: int, device: torch.device
+) -> Tensor:
+    """[N, D] unit-length features of patches, with an equal share from each chosen image."""
+    generator = torch.Generator().manual_seed(seed)
+    places = torch.randperm(len(images), generator=generator)[:MAX_IMAGES]
+    chosen = Images([images[place] for place in places.tolist()], "images", (0, 1))
+    features = []
+    with tqdm(total=chosen.count, desc="features", unit="image", disable=None) as progress:
+        for pixels in chosen.chunks((size, size), device, "auto"):
+            with fixed_numerics(device, "fp32"):
+                grids = encoder(pixels.unit("auto").contiguous())
+            patches = grids.permute(0, 2, 3, 1).flatten(0, 2)
+            share = MAX_FEATURES * len(grids) // chosen.count
+            kept = torch.randperm(len(patches), generator=generator)[:share]
+            features.append(F.normalize(patches[kept]))
+            progress.update(len(grids))
+    return torch.cat(features)
