@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cige_fast.base import storage
-from cige_fast.base.extras import require
-from cige_fast.tokenizers import backbone
+from cige_fast.tokenizers import backbone, hub
 from cige_fast.tokenizers.foreign import FunctionTokenizer
 from cige_fast.tokenizers.protocol import FILE, FORMAT_VERSION, INDEX_FILE, Tokenizer
 from cige_fast.tokenizers.vqgan import from_vqgan, is_vqgan, load_vqgan
@@ -16,7 +15,6 @@ from cige_fast.tokenizers.vqvae import VQVAE
 
 TokenizerLike = Tokenizer | storage.PathLike | Callable[..., Any]
 BUNDLED = Path(__file__).parent.parent / "bundled"
-_PLACES = "vqvae/", "movq/", ""  # of the VQModel in a diffusers repository
 
 
 def load_tokenizer(name_or_path: TokenizerLike | None = None) -> Tokenizer:
@@ -34,7 +32,7 @@ def load_tokenizer(name_or_path: TokenizerLike | None = None) -> Tokenizer:
             and not path.exists()
             and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)
         ):
-            path = _download(source)
+            path = hub.download(source)
         return _from_folder(path.parent if path.name == FILE else path)
     if is_vqgan(source):
         return from_vqgan(source)
@@ -43,31 +41,6 @@ def load_tokenizer(name_or_path: TokenizerLike | None = None) -> Tokenizer:
     raise TypeError(
         f"tokenizer must be a name, a folder, a model or a function, not {type(source).__name__}"
     )
-
-
-def _download(name: str) -> Path:
-    """Fetches only the tokenizer's part of a repository."""
-    hub = require("huggingface_hub", "tokenizers")
-    ours = [FILE, INDEX_FILE, f"{backbone.FAMILY}/*"]
-    try:
-        folder = Path(
-            hub.snapshot_download(
-                name, allow_patterns=ours + [f"{place}config.json" for place in _PLACES]
-            )
-        )
-        for place in _PLACES:
-            if (folder / place / "config.json").exists():
-                for extension in "safetensors", "bin":
-                    weights = f"{place}diffusion_pytorch_model.{extension}"
-                    if (
-                        Path(hub.snapshot_download(name, allow_patterns=weights)) / weights
-                    ).exists():
-                        return folder
-    except OSError as error:
-        raise ValueError(
-            f"tokenizer {name!r} is not a folder, and cannot be downloaded: {error}"
-        ) from error
-    return folder
 
 
 def _from_folder(folder: Path) -> Tokenizer:
@@ -79,7 +52,7 @@ def _from_folder(folder: Path) -> Tokenizer:
         else:
             tokenizer = VQVAE(tensors)
     elif places := [
-        folder / place for place in _PLACES if (folder / place / "config.json").is_file()
+        folder / place for place in hub.PLACES if (folder / place / "config.json").is_file()
     ]:
         tokenizer = load_vqgan(places[0])
     else:
