@@ -35,6 +35,36 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def split_names(text: str) -> list[str]:
+    """The names in an option's value, such as "fid,is"."""
+    return text.lower().replace(",", " ").split()
+
+
+def add_source_options(
+    parser: argparse.ArgumentParser, *, key: bool = True, skip: bool = True
+) -> None:
+    """How sources are read: `--image-field`, and unless left out `--key` and `--skip-unreadable`."""
+    if key:
+        parser.add_argument(
+            "--key",
+            metavar="COLUMN",
+            help="what images are keyed and paired by: a manifest's column, or else name, folder "
+            "or caption; default: a manifest's key, id or prompt, or else the name",
+        )
+    parser.add_argument(
+        "--image-field",
+        metavar="NAME",
+        help="where a sample has several images, the one to read: a column, or a shard member's "
+        "ending such as seg.png",
+    )
+    if skip:
+        parser.add_argument(
+            "--skip-unreadable",
+            action="store_true",
+            help="leave out the images that cannot be read, and list them",
+        )
+
+
 def add_output_formats(parser: argparse.ArgumentParser) -> None:
     """`--format`, which is what `report.tables.table` takes, or else `--json`."""
     forms = parser.add_mutually_exclusive_group()
