@@ -18,6 +18,7 @@ from cige_fast.base.extras import require
 from cige_fast.base.numerics import fixed_numerics
 from cige_fast.data.images import Images
 from cige_fast.models import pretrained
+from cige_fast.models.probe import check_repeatable
 
 INCEPTION_WIDTH = 2048
 # The published file is named for the first digits of its SHA-256.
@@ -25,32 +26,42 @@ _STANDARD_WEIGHTS = "6726825d"
 
 
 class Outputs(NamedTuple):
+    """What a backbone gives for N images."""
+
     features: Tensor  # [N, D]
     logits: Tensor  # [N, classes]; [N, 0] without a classifier
 
     @classmethod
     def join(cls, parts: Sequence["Outputs"]) -> "Outputs":
-        return cls(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
+        """The outputs of several batches as one, on the CPU."""
+        features = torch.cat([part.features for part in parts])
+        logits = torch.cat([part.logits for part in parts])
+        return cls(features.cpu(), logits.cpu())
 
 
 class Backbone(abc.ABC):
+    """A network whose features the metrics of distributions compare."""
+
     name: str  # features compare only under equal names
     classifies: bool
 
     @abc.abstractmethod
     def __call__(self, images: Sequence[np.ndarray]) -> Outputs:
-        """For uint8 [H, W, 3] images of any sizes."""
+        """The features and logits of uint8 [H, W, 3] images of any sizes."""
 
     @property
     def is_standard(self) -> bool:
+        """Whether it is the Inception of published figures, with its published weights."""
         return self.name == INCEPTION
 
     @property
     def distance_name(self) -> str:
+        """What its Fréchet distance is called. Only the standard backbone gives an FID."""
         return "fid" if self.is_standard else "frechet_distance"
 
     @property
     def score_name(self) -> str:
+        """What its classifier's score is called. Only the standard backbone gives an IS."""
         return "inception_score" if self.is_standard else "classifier_score"
 
 
@@ -75,7 +86,8 @@ class Inception(Backbone):
             self.name = f"{INCEPTION} with other weights ({digest[:12]})"
         try:
             # torch-fidelity would run any code in a pickle, so it gets one with only the tensors.
-            torch.save(torch.load(weights, "cpu", weights_only=True), checked := io.BytesIO())
+            checked = io.BytesIO()
+            torch.save(torch.load(weights, "cpu", weights_only=True), checked)
             checked.seek(0)
             network = module.FeatureExtractorInceptionV3(
                 INCEPTION, ["2048", "logits_unbiased"], checked
@@ -84,10 +96,8 @@ class Inception(Backbone):
             raise ValueError(f"{weights} does not hold Inception-v3's weights: {error}") from error
         for layer in network.modules():
             if isinstance(layer, module.BasicConv2d):
-                layer.conv, layer.bn = (
-                    nn.utils.fuse_conv_bn_eval(layer.conv, layer.bn),
-                    nn.Identity(),
-                )
+                layer.conv = nn.utils.fuse_conv_bn_eval(layer.conv, layer.bn)
+                layer.bn = nn.Identity()
         self.network = pretrained.for_inference(network, device)
         self.device = device
 
@@ -112,12 +122,15 @@ class Pretrained(Backbone):
         )
         self.model = pretrained.for_inference(getattr(model, "vision_model", model), device)
         self.options = pretrained.any_size(self.model)
-        self.mean, self.std = (
-            torch.tensor(part, device=device).view(3, 1, 1)
-            for part in pretrained.normalisation(source, "metrics")
-        )
-        self.size, self.device = as_integer(size, "the backbone's size", 32, 2048), device
+        mean, std = pretrained.normalisation(source, "metrics")
+        self.mean = torch.tensor(mean, dtype=torch.float32, device=device).view(3, 1, 1)
+        self.std = torch.tensor(std, dtype=torch.float32, device=device).view(3, 1, 1)
+        self.size = as_integer(size, "the backbone's size", 32, 2048)
+        self.device = device
         self.name = f"{pretrained.identity(source)} at {size} px"
+        check_repeatable(
+            lambda unit: self._run(unit.to(device)).features, (size, size), f"the backbone {source}"
+        )
 
     def __call__(self, images: Sequence[np.ndarray]) -> Outputs:
         batch = Images(list(images), "images", (0, 1))
@@ -132,7 +145,7 @@ class Pretrained(Backbone):
             pooled = getattr(output, "pooler_output", None)
             features = (output.last_hidden_state[:, 0] if pooled is None else pooled).flatten(1)
             return Outputs(features, features[:, :0])
-        seen: list[Tensor] = []
+        seen: list[Tensor] = []  # the features are what the classifier is given
         with self.model.classifier.register_forward_pre_hook(lambda _, given: seen.extend(given)):
             logits = self.model(**inputs).logits
         return Outputs(seen[0].flatten(1), logits)

@@ -1,20 +1,19 @@
 """Checks on the [N, D] features that the metrics of distributions take."""
 
-from typing import Any
-
 from torch import Tensor
 
-from cige_fast.base.checks import as_tensor
+from cige_fast.base.checks import Array, as_tensor
 
 
 def check_count(count: int, name: str, least: int = 2) -> None:
+    """Fails unless the set of images called `name` has enough of them for a metric."""
     if count < least:
-        raise ValueError(
-            f"{name} has {count} image{'s' * (count != 1)}, and this metric needs at least {least}"
-        )
+        images = "image" if count == 1 else "images"
+        raise ValueError(f"{name} has {count} {images}, and this metric needs at least {least}")
 
 
-def as_features(value: Any, name: str, least: int = 2) -> Tensor:
+def as_features(value: Array, name: str, least: int = 2) -> Tensor:
+    """Finite [N, D] features of at least `least` images, as a tensor."""
     features = as_tensor(value, name)
     if features.dim() != 2 or not features.shape[1] or features.is_complex():
         raise ValueError(f"{name} must be real, of shape [N, D], not {list(features.shape)}")
@@ -25,5 +24,6 @@ def as_features(value: Any, name: str, least: int = 2) -> Tensor:
 
 
 def check_widths(ours: int, theirs: int) -> None:
+    """Fails unless two sets have features of one length."""
     if ours != theirs:
         raise ValueError(f"the two sets have features of different lengths: {ours} and {theirs}")

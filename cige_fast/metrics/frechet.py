@@ -1,6 +1,7 @@
 """The Fréchet distance between Gaussians that are fitted to two sets of features."""
 
 import zipfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,29 +18,27 @@ FORMAT_VERSION = 1
 _ROWS = 1024  # of the features, in float64 at once
 
 
+@dataclass(frozen=True, eq=False)
 class Statistics:
     """A mean and a covariance `root.T @ root`, in float64 on the CPU.
 
-    `backbone` names the network whose `features` they are of. Either may be unknown.
+    `backbone` names the network whose `features` they are of. Either may be unknown, as in a file
+    that another tool wrote.
     """
 
-    def __init__(
-        self,
-        mean: Tensor,
-        root: Tensor,
-        backbone: str | None = None,
-        features: Tensor | None = None,
-    ) -> None:
-        self.mean, self.root, self.backbone, self.features = mean, root, backbone, features
+    mean: Tensor
+    root: Tensor
+    backbone: str | None = None
+    features: Tensor | None = None
 
     @classmethod
     def of(cls, features: Array, backbone: str | None = None, name: str = "features") -> Self:
+        """The statistics of [N, D] features, which an error calls `name`."""
         features = as_features(features, name)
         count, width = features.shape
-        mean = (
-            torch.stack([in_float64(rows).sum(0) for rows in features.split(_ROWS)]).sum(0) / count
-        )
-        centred = ((in_float64(rows) - mean) / (count - 1) ** 0.5 for rows in features.split(_ROWS))
+        parts = features.split(_ROWS)
+        mean = torch.stack([in_float64(rows).sum(0) for rows in parts]).sum(0) / count
+        centred = ((in_float64(rows) - mean) / (count - 1) ** 0.5 for rows in parts)
         if count <= width:
             root = torch.cat(list(centred))
         else:
@@ -50,11 +49,13 @@ class Statistics:
         return cls(mean.cpu(), root.cpu(), backbone, features)
 
     def distance(self, other: Self) -> float:
-        """The trace of (Σ₁Σ₂)^½ is the sum of the singular values of one root times the other."""
+        """The Fréchet distance between the two Gaussians."""
         check_widths(len(self.mean), len(other.mean))
         apart = (self.mean - other.mean).square().sum()
         spreads = self.root.square().sum() + other.root.square().sum()
-        cross = _products(*sorted((self.root, other.root), key=len))
+        # The trace of (Σ₁Σ₂)^½ is the sum of the singular values of one root times the other.
+        shorter, longer = sorted((self.root, other.root), key=len)
+        cross = _products(shorter, longer)
         # Their squares are quicker to find, but the root of a small one magnifies its rounding.
         squares = torch.from_numpy(np.linalg.eigvalsh(_products(cross, cross).numpy())).clamp_min(0)
         values = squares.sqrt()
@@ -76,13 +77,16 @@ class Statistics:
 
     @classmethod
     def load(cls, path: storage.PathLike) -> Self:
+        """From an .npz file with `mu` and `sigma`, ours or another tool's."""
         try:
             with np.load(path, allow_pickle=False) as file:
                 if file.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
                     raise ValueError("it is of a later format; upgrade cige_fast")
-                mean, covariance = (file[name].astype(np.float64) for name in ("mu", "sigma"))
-                backbone, features = file.get("backbone"), file.get("features")
-            if mean.ndim != 1 or covariance.shape != mean.shape * 2 or not mean.size:
+                mean = file["mu"].astype(np.float64)
+                covariance = file["sigma"].astype(np.float64)
+                backbone = file.get("backbone")
+                features = file.get("features")
+            if mean.ndim != 1 or covariance.shape != (mean.size, mean.size) or not mean.size:
                 raise ValueError("mu and sigma must have the shapes [D] and [D, D]")
             if not (np.isfinite(mean).all() and np.isfinite(covariance).all()):
                 raise ValueError("it holds NaN or infinity")
@@ -91,11 +95,13 @@ class Statistics:
             root = _root(torch.from_numpy(covariance))
         except (EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
             raise ValueError(f"cannot read statistics from {path}: {error}") from error
+        if features is not None:
+            features = as_features(features, f"the features in {path}")
         return cls(
-            torch.from_numpy(mean),
-            root,
-            None if backbone is None else str(backbone),
-            None if features is None else as_features(features, f"the features in {path}"),
+            mean=torch.from_numpy(mean),
+            root=root,
+            backbone=None if backbone is None else str(backbone),
+            features=features,
         )
 
 
@@ -113,7 +119,7 @@ def _products(rows: Tensor, others: Tensor) -> Tensor:
 
 
 def _root(covariance: Tensor) -> Tensor:
-    """[rank, D]."""
+    """The [rank, D] matrix for which `root.T @ root` is the covariance."""
     upper, failed = torch.linalg.cholesky_ex(covariance, upper=True)
     if not failed and (upper.diagonal().square() > 1e-10 * covariance.diagonal()).all():
         return upper

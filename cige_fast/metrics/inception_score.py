@@ -15,13 +15,14 @@ def inception_score(logits: Array, splits: int = SPLITS, seed: int = SEED) -> tu
 
     A part of n images scores at most n, so each needs at least 2.
     """
-    logits = as_features(logits, "logits", 2 * as_integer(splits, "splits", 1, 10**6)).cpu()
-    order, scores = np.random.RandomState(seed).permutation(len(logits)), []
+    splits = as_integer(splits, "splits", 1, 10**6)
+    logits = as_features(logits, "logits", 2 * splits).cpu()
+    order = np.random.RandomState(seed).permutation(len(logits))
+    scores = []
     for part in range(splits):
         chosen = order[part * len(order) // splits : (part + 1) * len(order) // splits]
         classes = logits[chosen].double().softmax(1)
-        entropy = torch.special.entr
-        scores.append(
-            float((entropy(classes.mean(0)).sum() - entropy(classes).sum(1).mean()).exp())
-        )
+        entropy_of_set = torch.special.entr(classes.mean(0)).sum()
+        entropy_of_image = torch.special.entr(classes).sum(1).mean()
+        scores.append(float((entropy_of_set - entropy_of_image).exp()))
     return float(np.mean(scores)), float(np.std(scores))

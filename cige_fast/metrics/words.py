@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 
 def _words(text: str) -> frozenset[str]:
@@ -65,70 +66,94 @@ def _plural(word: str) -> str:
     return _PLURALS.get(word, word + ("es" if word.endswith(("s", "ch", "sh", "x")) else "s"))
 
 
-def _vocabulary() -> dict[tuple[str, ...], tuple[str, set[bool]]]:
-    """Each phrase's class, and whether it can be plural, singular or both."""
-    phrases: dict[tuple[str, ...], tuple[str, set[bool]]] = {}
+@dataclass
+class _Noun:
+    """The class that a phrase names. A phrase such as "sheep" is both singular and plural."""
+
+    name: str
+    singular: bool = False
+    plural: bool = False
+
+
+def _vocabulary() -> dict[tuple[str, ...], _Noun]:
+    nouns: dict[tuple[str, ...], _Noun] = {}
     for entry in re.split("[;\n]", _CLASSES.strip()):
-        names = [name.split("_") for name in entry.split()]
-        for *start, last in names:
-            for word, plural in (last, False), (_plural(last), True):
-                phrases.setdefault((*start, word), (" ".join(names[0]), set()))[1].add(plural)
-    return phrases
+        phrases = [phrase.split("_") for phrase in entry.split()]
+        name = " ".join(phrases[0])
+        for *start, last in phrases:
+            nouns.setdefault((*start, last), _Noun(name)).singular = True
+            nouns.setdefault((*start, _plural(last)), _Noun(name)).plural = True
+    return nouns
 
 
 _PHRASES = _vocabulary()
-CLASSES = frozenset(name for name, _ in _PHRASES.values())
+CLASSES = frozenset(noun.name for noun in _PHRASES.values())
 
 
 def class_of(label: str) -> str | None:
     """COCO's name for a detector's or a user's label."""
     words = tuple(re.findall("[a-z]+", label.lower()))
     joined = {"pottedplant": "potted plant", "diningtable": "dining table", "tvmonitor": "tv"}
-    return _PHRASES[words][0] if words in _PHRASES else joined.get("".join(words))
+    return _PHRASES[words].name if words in _PHRASES else joined.get("".join(words))
 
 
 def _mentions(caption: str) -> Iterator[tuple[str, int | None]]:
     """Each class that is named, with its number if one is given."""
-    words, start, end = [*re.findall(r"\w+|[,.]", caption.lower()), ".", "."], 0, 0
+    words = [*re.findall(r"\w+|[,.]", caption.lower()), ".", "."]
+    start = 0
+    last_end = 0  # of the mention before, whose number is its own
     while start < len(words) - 2:
         size = next((n for n in (2, 1) if tuple(words[start : start + n]) in _PHRASES), 0)
         if not size:
             start += 1
             continue
-        name, forms = _PHRASES[tuple(words[start : start + size])]
-        word, before, after = words[start + size - 1], words[start - 1], words[start + size]
-        modifies = False in forms and (
-            after.removesuffix("s") in _OTHER_THINGS
-            or ((after,) in _PHRASES and (after == "bowl" or word in ("baby", "adult", "orange")))
-        )
-        colour = word == "orange" and (
-            before not in _NUMBERS or after not in _LINKS or after in ("and", ",")
-        )
+        noun = _PHRASES[tuple(words[start : start + size])]
+        before = words[start - 1]
+        word = words[start + size - 1]
+        after = words[start + size]
+        is_modifier = noun.singular and _modifies(word, after)
         if (word, after) == ("toilet", "bowl"):
-            modifies, size = False, 2
-        if not (modifies or colour or before in _NOT_THE_THING):
-            yield name, _number(words[max(end, start - 4) : start], forms)
-            end = start + size
+            is_modifier = False
+            size = 2
+        if not (is_modifier or _is_colour(before, word, after) or before in _NOT_THE_THING):
+            yield noun.name, _number(words[max(last_end, start - 4) : start], noun)
+            last_end = start + size
         start += size
 
 
-def _number(before: list[str], forms: set[bool]) -> int | None:
+def _modifies(word: str, after: str) -> bool:
+    """Whether a class's word only describes the next: a train station, a baby elephant."""
+    if after.removesuffix("s") in _OTHER_THINGS:
+        return True
+    return (after,) in _PHRASES and (after == "bowl" or word in ("baby", "adult", "orange"))
+
+
+def _is_colour(before: str, word: str, after: str) -> bool:
+    is_counted_fruit = before in _NUMBERS and after in _LINKS and after not in ("and", ",")
+    return word == "orange" and not is_counted_fruit
+
+
+def _number(before: list[str], noun: _Noun) -> int | None:
+    """The number among the words before a noun, if the noun's form goes with it."""
     for word in reversed(before):
         number = int(word) if word.isdecimal() and len(word) < 3 else _NUMBERS.get(word)
         if number is not None:
-            return number if (number != 1) in forms else None
+            fits = noun.singular if number == 1 else noun.plural
+            return number if fits else None
         if word in _LINKS or word.endswith("ing"):
             break
     return None
 
 
 def named_classes(caption: str) -> set[str]:
+    """The classes of COCO that a caption names."""
     return {name for name, _ in _mentions(caption)}
 
 
 def stated_counts(caption: str) -> dict[str, int]:
     """The classes whose every mention has a number: "a man and two boys" is 3 of person."""
-    totals, vague = Counter[str](), set()
+    totals = Counter[str]()
+    vague = set()
     for name, number in _mentions(caption):
         totals[name] += number or 0
         if number is None:
