@@ -12,28 +12,34 @@ from cige_fast.base.choices import CLIP, DETECTOR, DETECTOR_THRESHOLD
 from cige_fast.cli.device import resolve_device
 from cige_fast.cli.parsers.options import add_device
 from cige_fast.data.batches import one_pass
-from cige_fast.data.sources import list_source
+from cige_fast.data.sources import read_source
 from cige_fast.metrics import alignment, objects
 from cige_fast.metrics.captions import Prompt, read_prompts
 
 
 def main(args: argparse.Namespace) -> None:
     args.device = resolve_device(args.device)
-    images = list_source(args.photos)
+    images = read_source(args.photos).entries
     prompts, pool = read_prompts(args.captions, images)
     clip = alignment.Clip(args.clip, args.device)
     detector = objects.Detector(DETECTOR, DETECTOR_THRESHOLD, args.device)
-    seen = one_pass([item for _, item in images], {"clip": clip, "detector": detector}, "photos")
-    embeddings, found = torch.cat(seen["clip"]), sum(seen["detector"], [])
+    seen = one_pass(
+        [image.item for image in images], {"clip": clip, "detector": detector}, "photos"
+    )
+    embeddings = torch.cat(seen["clip"])
+    found = [counts for batch in seen["detector"] for counts in batch]
 
     def row(name: str, given: list[Prompt]) -> list[str]:
+        cases = objects.object_cases([prompt.classes() for prompt in given], found)
+        errors = objects.counting_errors([prompt.stated_counts() for prompt in given], found)
         values = [
-            *objects.object_accuracy([prompt.classes() for prompt in given], found)[:2],
-            objects.counting_alignment([prompt.stated_counts() for prompt in given], found)[0],
+            100 * fmean(case.found for case in cases),
+            fmean(objects.accuracy_by_class(cases).values()),
+            fmean(errors.values()),
         ]
         if all(captions := [prompt.captions for prompt in given]):
             values.append(alignment.clip_scores(clip, embeddings, captions).mean())
-            values.append(alignment.r_precision(clip, embeddings, captions, pool, 0))
+            values.append(alignment.r_precision(clip, embeddings, captions, pool, 0).mean())
             values.append(
                 fmean(alignment.positional_alignment(clip, embeddings, captions).values())
             )

@@ -16,6 +16,7 @@ if not GPU:
 import cige_fast as cige  # noqa: E402
 from cige_fast.cli import main  # noqa: E402
 from cige_fast.cli.demo import sample_photos  # noqa: E402
+from cige_fast.data import files  # noqa: E402
 from cige_fast.ops.backend import cpp  # noqa: E402
 from tests import small_models  # noqa: E402
 
@@ -95,6 +96,14 @@ def torchrun():
 def small_model(tmp_path_factory):
     """The folder of a small model of some kind."""
     return functools.cache(lambda kind: small_models.write(kind, tmp_path_factory.mktemp(kind)))
+
+
+@pytest.fixture
+def decodes(monkeypatch):
+    """The image files that have been decoded, in a list that grows."""
+    read, opened = files.read_image, []
+    monkeypatch.setattr(files, "read_image", lambda path: opened.append(path) or read(path))
+    return opened
 
 
 @pytest.fixture

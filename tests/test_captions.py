@@ -3,6 +3,7 @@ from collections import Counter
 
 import pytest
 
+from cige_fast.data.sources import Entry
 from cige_fast.metrics import objects, words
 from cige_fast.metrics.captions import read_prompts
 
@@ -38,9 +39,11 @@ def test_position_words_are_swapped_one_at_a_time():
 def test_an_image_with_no_detections_is_a_miss():
     wanted = [{"dog"}, {"dog", "cat"}, {"dog"}, set()]
     found = [Counter(dog=2), Counter(dog=1), Counter(), Counter(cat=1)]
-    assert objects.object_accuracy(wanted, found) == pytest.approx((50, 100 / 3, 4, 2))
+    cases = objects.object_cases(wanted, found)
+    assert [case.found for case in cases] == [True, False, True, False]
+    assert objects.accuracy_by_class(cases) == pytest.approx({"dog": 200 / 3, "cat": 0})
     stated = [[{"dog": 2}], [{"dog": 4, "cat": 4}], [{"dog": 1}], []]
-    assert objects.counting_alignment(stated, found) == pytest.approx(((12.5**0.5 + 1) / 3, 3))
+    assert objects.counting_errors(stated, found) == pytest.approx({0: 0, 1: 12.5**0.5, 2: 1})
 
 
 def test_images_are_found_by_file_name_or_by_either_id(tmp_path):
@@ -53,7 +56,8 @@ def test_images_are_found_by_file_name_or_by_either_id(tmp_path):
     path.write_text(json.dumps({"images": images, "annotations": notes}), "utf-8-sig")
 
     def captions(*names):
-        prompts, pool = read_prompts(path, [(name, tmp_path / f"{name}.png") for name in names])
+        images = [Entry(tmp_path / f"{name}.png", name, (name,), ()) for name in names]
+        prompts, pool = read_prompts(path, images)
         assert pool == ["x", "y", "z"]
         return [prompt.captions for prompt in prompts]
 

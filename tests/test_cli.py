@@ -1,10 +1,8 @@
-import csv
 import json
 import signal
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -27,32 +25,6 @@ def folders(photos, tmp_path, monkeypatch):
     return "generated", "reference"
 
 
-def test_score_prints_one_object(folders, reward, photos):
-    command = [sys.executable, "-m", "cige_fast", "score", *folders, "--json", "--device", "cpu"]
-    result = json.loads(subprocess.check_output(command))
-    expected = reward(damage.blur(photos, 2), photos).repeat(5)
-    assert result["scores"] == {
-        f"{number:02}": score for number, score in enumerate(expected.tolist())
-    }
-    assert result["mean"] == pytest.approx(expected.mean().item())
-    assert (result["count"], result["signature"]) == (20, reward.signature)
-
-
-def test_score_of_two_files_with_options(folders, capsys):
-    assert (
-        main(["score", "reference/00.BMP", "reference/04.BMP", "--tf", "log", "--size", "64"]) == 0
-    )
-    output = capsys.readouterr().out
-    assert output.startswith("CIGE 1.0000") and "tf:log|resize:64x64" in output
-
-
-def test_an_unreadable_image_is_named(folders, tmp_path, capsys):
-    (tmp_path / "generated" / "17.png").write_bytes(b"")
-    assert main(["score", *folders, "--json"]) == 1
-    printed = capsys.readouterr()
-    assert "17.png" in printed.err and not printed.out
-
-
 def test_index_build(folders, reward, photos, tmp_path, capsys):
     for _ in range(2):  # it may replace an index
         assert (
@@ -71,52 +43,6 @@ def test_index_build(folders, reward, photos, tmp_path, capsys):
 def printed(capsys, *arguments):
     assert main([*arguments, "--json"]) == 0
     return json.loads(capsys.readouterr().out)
-
-
-def test_every_kind_of_source_scores_the_same(folders, photos, tmp_path, capsys):
-    expected = list(printed(capsys, "score", *folders)["scores"].values())[:4]
-    np.savez("generated.npz", damage.blur(photos, 2))
-    np.savez("reference.npz", photos)
-    lines = [f"generated/0{number}.png,reference/0{number}.BMP" for number in range(4)]
-    (tmp_path / "pairs.csv").write_text("\n".join(["generated,reference", *lines]))
-    for sources in ["generated.npz", "reference.npz"], ["pairs.csv"]:
-        assert list(printed(capsys, "score", *sources)["scores"].values()) == expected
-    assert (
-        main(["score", "pairs.csv", "-o", "pairs.csv"]) == 1
-        and lines[0] in (tmp_path / "pairs.csv").read_text()
-    )
-
-
-def test_reports(folders, tmp_path, capsys):
-    for path in tmp_path.glob("*/00.*"):
-        path.rename(path.with_stem("=1+1"))
-    for name in "scores.csv", "scores.csv", "scores.json":
-        result = printed(capsys, "score", *folders, "-o", name)
-    assert result["interval"][0] < result["mean"] < result["interval"][1]
-    assert json.loads((tmp_path / "scores.json").read_text()) == result
-    rows = dict(csv.reader((tmp_path / "scores.csv").read_text("utf-8-sig").splitlines()))
-    assert len(rows) == 21 and float(rows["'=1+1"]) == result["scores"]["=1+1"]
-
-
-def test_compare(folders, capsys):
-    result = printed(capsys, "compare", *folders, "--reference", "reference")
-    assert result["difference"] == pytest.approx(printed(capsys, "score", *folders)["mean"] - 1)
-    assert result["p_value"] < 0.01 and result["interval"][1] < 0
-    assert (
-        printed(capsys, "compare", "generated", "generated", "--reference", "reference")["p_value"]
-        == 1
-    )
-
-
-def test_explain(folders, tmp_path):
-    pair = "generated/00.png", "reference/01.BMP"
-    assert [main(["explain", *pair, "-o", name]) for name in ("map.png", "map.png", pair[0])] == [
-        0,
-        0,
-        1,
-    ]
-    red, green, _ = np.asarray(Image.open("map.png"))[32:].mean((0, 1))
-    assert red > 2 * green  # unrelated photos are tinted all over
 
 
 def test_bank_build(folders, reward, photos, tmp_path):

@@ -7,8 +7,9 @@ import pytest
 import torch
 from PIL import Image
 
-from cige_fast.data import damage, files
-from cige_fast.metrics import alignment, frechet_distance, load_backbone
+from cige_fast.base import storage
+from cige_fast.data import damage
+from cige_fast.metrics import Statistics, alignment, backbones, frechet_distance, load_backbone
 from tests import fidelity
 
 transformers = pytest.importorskip("transformers")
@@ -62,6 +63,59 @@ def test_inception_agrees_with_torch_fidelity_on_random_weights(sets, command, t
     )
 
 
+def test_only_the_published_weights_give_fid_and_is(sets, command, tmp_path, monkeypatch):
+    url = fidelity.load().feature_extractor_inceptionv3.URL_INCEPTION_V3
+    cached = tmp_path / "checkpoints" / url.rpartition("/")[2]
+    cached.parent.mkdir()
+    fidelity.write_random_inception(cached)
+    assert cached.stem.endswith(backbones._STANDARD_WEIGHTS)
+    monkeypatch.setattr(torch.hub, "get_dir", lambda: str(tmp_path))
+    monkeypatch.setattr(backbones, "_STANDARD_WEIGHTS", storage.file_digest(cached)[:8])
+    np.savez("published.npz", mu=np.zeros(2048, "f2"), sigma=np.eye(2048, dtype="f2"))
+    figures = command("eval", "generated/[0-3].png", "published.npz", "--json")["metrics"]
+    assert list(figures) == ["fid", "inception_score"] and figures["fid"]["by"] == "inception-v3"
+    assert "unknown origin" in figures["fid"]["note"]
+
+
+def test_statistics_of_unknown_origin_are_said_to_be(sets, command, small_model):
+    options = "--backbone", small_model("dinov2"), "--backbone-size", 32
+    command("stats", "real", "-o", "ours.npz", *options)
+    Statistics.of(Statistics.load("ours.npz").features).save("theirs.npz")
+    for name, is_said in ("real", False), ("ours.npz", False), ("theirs.npz", True):
+        assert ("unknown origin" in command("eval", "generated", name, *options)) == is_said
+
+
+def test_bad_images_of_both_sets_are_named_or_skipped(sets, command, small_model, tmp_path):
+    backbone = "--backbone", small_model("dinov2"), "--backbone-size", 32
+    arguments = "eval", "generated", "real", "--metrics", "fid,recall,psnr", *backbone, "--json"
+    bad = tmp_path / "generated" / "4.png", tmp_path / "real" / "4.png"
+    for path in bad:
+        path.write_bytes(b"")
+    command(*arguments, fails="real/4.png.*generated/4.png")
+    skipping = command(*arguments, "--skip-unreadable")
+    assert (skipping["count"], len(skipping["skipped"])) == (5, 2)
+    for path in bad:
+        path.unlink()
+    assert values(skipping) == pytest.approx(values(command(*arguments)))
+
+
+def test_a_sources_own_captions_serve(sets, command, small_model, tmp_path):
+    rows = [json.dumps({"file_name": f"{i}.png", "text": f"{i} dogs"}) for i in range(6)]
+    (tmp_path / "captions.jsonl").write_text("\n".join(rows))
+    arguments = (
+        "eval",
+        "generated",
+        "--metrics",
+        "clipscore",
+        "--clip",
+        small_model("clip"),
+        "--json",
+    )
+    expected = command(*arguments, "--captions", "captions.jsonl")
+    (tmp_path / "captions.jsonl").rename(tmp_path / "generated" / "metadata.jsonl")
+    assert command(*arguments) == expected
+
+
 def test_a_pickle_that_runs_code_is_refused(tmp_path):
     class Runs:
         def __reduce__(self):
@@ -100,28 +154,37 @@ def test_a_batch_with_other_statistics_is_read_for_its_images(sets, command, sma
     np.savez("real.npz", real, mu=np.zeros(2048, "f2"), sigma=np.eye(2048, dtype="f2"))
     options = "--backbone", small_model("dinov2"), "--metrics", "fid,recall,cige", "--json"
     found = command("eval", "generated.npz", "real.npz", *options)
-    assert found == command("eval", "generated", "real", *options)
+    assert values(found) == values(command("eval", "generated", "real", *options))
 
 
-def test_two_processes_give_the_result_of_one(sets, command, torchrun):
-    arguments = "eval", "generated", "real", "--metrics", "cige", "--json", "--device", "cpu"
-    assert json.loads(torchrun("-m", "cige_fast", *arguments).stdout) == command(*arguments)
+def test_two_processes_give_the_result_of_one(sets, command, torchrun, small_model, tmp_path):
+    (tmp_path / "real" / "5.png").write_bytes(b"")
+    arguments = ["eval", "generated", "real", "--metrics", "cige,ssim,fid", "--skip-unreadable"]
+    arguments += ["--backbone", small_model("dinov2"), "--json", "--device", "cpu"]
+    shared = json.loads(torchrun("-m", "cige_fast", *arguments).stdout)
+    alone = command(*arguments)
+    distances = [result["metrics"].pop("frechet_distance")["value"] for result in (shared, alone)]
+    assert shared == alone and distances[0] == pytest.approx(distances[1], rel=1e-4)
 
 
-def test_every_metric_in_one_pass(sets, command, small_model, monkeypatch, reward, tmp_path):
+def test_every_metric_in_one_pass(sets, command, small_model, decodes, reward, tmp_path):
     captions = (
         ["two dogs behind a cat"] * 3 + ["a dog above it"] * 3 + [f"other {i}" for i in range(99)]
     )
     rows = (json.dumps({"image": f"{i}.jpg", "caption": text}) for i, text in enumerate(captions))
     (tmp_path / "captions.jsonl").write_text("\n".join(rows))
-    read, opened = files.read_image, []
-    monkeypatch.setattr(files, "read_image", lambda path: opened.append(path) or read(path))
-    found = values(command(
-        "eval", "generated", "real", "--captions", "captions.jsonl", "--json", "--metrics",
-        "fid,cige,clipscore,r-precision,position,soa,counting", "--backbone", small_model("resnet"),
-        "--clip", small_model("clip"), "--detector", small_model("detr"),
-    ))  # fmt: skip
-    assert len(opened) == len(set(opened)) == 12
+    metrics = "fid,cige,psnr,ssim,clipscore,r-precision,position,soa,counting"
+    arguments = ["generated", "real", "--captions", "captions.jsonl", "--metrics", metrics]
+    for option, kind in ("--backbone", "resnet"), ("--clip", "clip"), ("--detector", "detr"):
+        arguments += [option, small_model(kind)]
+    result = command("eval", *arguments, "--json")
+    found = values(result)
+    means = {name: figure for name, figure in result["metrics"].items() if "interval" in figure}
+    assert found.keys() - means.keys() == {"frechet_distance", "positional_alignment", "soa_c"}
+    for name in "cige", "psnr", "ssim":
+        assert means[name]["interval"][0] < found[name] < means[name]["interval"][1]
+    assert means["soa_i"]["interval"] == [0, 100]  # as the six images have only two prompts
+    assert len(decodes) == len(set(decodes)) == 12
     assert found["cige"] == pytest.approx(reward(*sets).mean().item())
     assert (found["soa_i"], found["soa_c"], found["counting_alignment"]) == pytest.approx(
         (200 / 3, 50, 1.5)
@@ -141,10 +204,10 @@ def test_ranking_and_preference_on_known_embeddings(small_model):
     clip = alignment.Clip(small_model("clip"), torch.device("cpu"))
     pool = [f"thing {number} above" for number in range(130)]
     captions, images = [[text] for text in pool[:4]], clip.texts(pool[:4])
-    assert (
-        alignment.r_precision(clip, images * torch.tensor([[1], [1], [1], [-1]]), captions, pool, 0)
-        == 75
-    )
+    signs = torch.tensor([[1], [1], [1], [-1]])
+    assert alignment.r_precision(clip, images * signs, captions, pool, 0).tolist() == [100] * 3 + [
+        0
+    ]
     assert alignment.clip_scores(clip, images, captions).tolist() == pytest.approx([100] * 4)
     with pytest.raises(ValueError, match="there are 98"):
         alignment.r_precision(clip, images, captions, pool[:99], 0)
@@ -176,4 +239,4 @@ def test_mistakes_are_named(sets, command, small_model, tmp_path):
         (("list.csv", "--metrics", "clipscore", "--clip", small_model("dinov2")), "such as CLIP"),
     ):
         command("eval", *arguments, "--backbone", small_model("dinov2"), fails=message)
-    command("stats", "real", "-o", "published.npz", fails="not from `cige stats`")
+    command("stats", "real", "-o", "published.npz", fails="not a file from `cige stats`")

@@ -11,16 +11,9 @@ INCEPTION = "inception-v3"
 CLIP = "openai/clip-vit-base-patch32"
 DETECTOR = "facebook/detr-resnet-50"
 DETECTOR_THRESHOLD = 0.5
-METRICS = (
-    "fid",
-    "is",
-    "precision",
-    "recall",
-    "cige",
-    "clipscore",
-    "r-precision",
-    "position",
-    "soa",
-    "counting",
-    "physical",
-)
+
+PAIR_METRICS = ("cige", "psnr", "ssim")
+DISTRIBUTION_METRICS = ("fid", "is", "precision", "recall")
+ALIGNMENT_METRICS = ("clipscore", "r-precision", "position")
+OBJECT_METRICS = ("soa", "counting")
+METRICS = (*DISTRIBUTION_METRICS, *PAIR_METRICS, *ALIGNMENT_METRICS, *OBJECT_METRICS, "physical")

@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from cige_fast.base import ranks
+from cige_fast.bank import Bank
+from cige_fast.base import storage
 from cige_fast.base.choices import INCEPTION
 from cige_fast.base.settings import Settings
 from cige_fast.data.batches import in_batches
-from cige_fast.data.sources import Item
+from cige_fast.data.sources import Item, Pairing, Source, pair_sources, pair_with_keys, read_source
 from cige_fast.metrics.backbones import Backbone, load_backbone
 from cige_fast.reward import Reward
 from cige_fast.tokenizers import Tokenizer
@@ -22,34 +23,61 @@ S = TypeVar("S", bound=Settings)
 
 
 def make_backbone(args: argparse.Namespace) -> Backbone:
-    inception = args.backbone == INCEPTION or os.path.isfile(args.backbone)
-    size = args.usual_size if args.backbone_size is None and not inception else args.backbone_size
+    """The backbone that the options of `add_backbone_options` name."""
+    is_inception = args.backbone == INCEPTION or os.path.isfile(args.backbone)
+    size = args.backbone_size
+    if size is None and not is_inception:
+        size = args.usual_size
     return load_backbone(args.backbone, size, args.device)
 
 
 def make_settings(kind: type[S], args: argparse.Namespace, defaults: Mapping[str, Any] = {}) -> S:
+    """Settings from the options of `add_settings`, then `defaults`, then the class's own."""
     given = {**defaults, **vars(args)}
     names = (field.name for field in dataclasses.fields(kind))  # type: ignore[arg-type]
     return kind(**{name: given[name] for name in names if name in given})
 
 
-def make_reward(args: argparse.Namespace) -> Reward:
+def make_reward(args: argparse.Namespace, bank: Bank | None = None) -> Reward:
+    """The reward that the options name. A bank brings the tokenizer and size that they do not."""
+    tokenizer = args.tokenizer
+    size = args.size
+    if bank is not None:
+        tokenizer = tokenizer or bank.shipped_tokenizer
+        size = bank.size if size is None else size
     return Reward(
-        args.tokenizer, args.index, args.beta, args.tf,
-        backend=args.backend, size=args.size, precision=args.precision, device=args.device,
-    )  # fmt: skip
+        tokenizer,
+        args.index,
+        beta=args.beta,
+        tf=args.tf,
+        backend=args.backend,
+        size=size,
+        precision=args.precision,
+        device=args.device,
+    )
+
+
+def read_references(path: str, args: argparse.Namespace) -> Source | Bank:
+    """A bank's file, or else a source of images under the options of `add_source_options`."""
+    if os.path.isfile(path) and storage.holds(path, "bank"):
+        return Bank.load(path)
+    return _source(path, args)
+
+
+def pair_up(generated: str, references: Source | Bank, args: argparse.Namespace) -> Pairing:
+    """Each image of a source with its references."""
+    if isinstance(references, Bank):
+        return pair_with_keys(_source(generated, args), references.keys)
+    return pair_sources(_source(generated, args), references)
+
+
+def _source(path: str, args: argparse.Namespace) -> Source:
+    return read_source(path, key=args.key, image=args.image_field, missing_ok=args.skip_unreadable)
 
 
 def tokenized(
     tokenizer: Tokenizer, images: Sequence[Item], args: argparse.Namespace
 ) -> Iterator[Tensor]:
+    """The images' tokens by batch, under the options of `add_tokenizer_options`."""
     options = {name: getattr(args, name) for name in ("size", "precision", "backend", "device")}
     return in_batches(functools.partial(tokenizer, **options), images, "image")
-
-
-def score_pairs(reward: Reward, pairs: Sequence[tuple[Item, Sequence[Item]]]) -> list[float]:
-    """Every pair's score on rank 0, and none on the other ranks."""
-    batches = in_batches(
-        lambda batch: reward(*zip(*batch, strict=True)), ranks.share(pairs), "pair"
-    )
-    return ranks.gather([score for batch in batches for score in batch.tolist()])

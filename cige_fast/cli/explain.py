@@ -3,40 +3,26 @@
 import argparse
 import sys
 
-import numpy as np
-from PIL import Image, ImageDraw, ImageFont
-from torch import Tensor
-
 from cige_fast.cli.common import make_reward
+from cige_fast.cli.printing import remark
 from cige_fast.data.files import read_image
-from cige_fast.report.figures import check_picture, save_picture
-
-SIDE, MARGIN = 512, 32
-TINT = np.array([255, 0, 160])
-
-
-def _tinted(pixels: np.ndarray, agreement: Tensor) -> Image.Image:
-    share = Image.fromarray(0.6 * (1 - agreement.numpy())).resize(
-        (SIDE, SIDE), Image.Resampling.NEAREST
-    )
-    picture, weight = (
-        np.asarray(Image.fromarray(pixels).resize((SIDE, SIDE))),
-        np.asarray(share)[..., None],
-    )
-    return Image.fromarray(((1 - weight) * picture + weight * TINT).round().astype(np.uint8))
+from cige_fast.metrics.paired import shrinking_note
+from cige_fast.report import outputs
+from cige_fast.report.figures import PICTURE, save_picture
+from cige_fast.report.panels import Panel, sheet
 
 
 def run(args: argparse.Namespace) -> None:
-    check_picture(args.output)
-    pair, reward = [read_image(args.generated), read_image(args.reference)], make_reward(args)
-    score, maps = float(reward(pair[:1], pair[1:])), reward.agreement(pair[:1], pair[1:])
-    sheet = Image.new("RGB", (2 * SIDE + 8, SIDE + MARGIN), "white")
-    labels = (
-        f"generated: CIGE {score:.3f}",
-        "reference (pink: blocks that the other image has more or less often)",
-    )
-    for left, pixels, agreement, label in zip((0, SIDE + 8), pair, maps, labels, strict=True):
-        sheet.paste(_tinted(pixels, agreement[0]), (left, MARGIN))
-        ImageDraw.Draw(sheet).text((left + 4, 8), label, "black", ImageFont.load_default(15))
-    save_picture(sheet, args.output, reward.signature)
+    """Draws two images with their maps of agreement."""
+    with outputs.claim(args.output, PICTURE):
+        generated = read_image(args.generated)
+        reference = read_image(args.reference)
+        reward = make_reward(args)
+        score = float(reward([generated], [reference]))
+        ours, theirs = reward.agreement([generated], [reference])
+        picture = sheet(
+            Panel(generated, ours[0].numpy()), Panel(reference, theirs[0].numpy()), score
+        )
+        save_picture(picture, args.output, reward.signature)
+    remark(shrinking_note(reward, [generated.shape, reference.shape]))
     print(f"wrote {args.output}: CIGE {score:.4f}", file=sys.stderr)

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,18 +29,22 @@ class Clip:
         model = pretrained.load("AutoModel", source, "metrics")
         if not hasattr(model, "get_text_features"):
             raise ValueError(f"{source} is not a model of images and texts, such as CLIP")
-        self.model, self.device = pretrained.for_inference(model, device), device
+        self.model = pretrained.for_inference(model, device)
+        self.device = device
         self.processor = require("transformers", "metrics").AutoProcessor.from_pretrained(source)
-        self.name, self.scale = pretrained.identity(source), float(model.logit_scale.exp())
+        self.name = pretrained.identity(source)
+        self.scale = float(model.logit_scale.exp())
         self._texts: dict[str, Tensor] = {}
 
     def __call__(self, images: Sequence[np.ndarray]) -> Tensor:
+        """The [N, D] embeddings of uint8 [H, W, 3] images."""
         inputs = self.processor.image_processor(pretrained.as_pil(images), return_tensors="pt")
         with fixed_numerics(self.device, "fp32"):
             output = self.model.get_image_features(**inputs.to(self.device))
         return F.normalize(output.pooler_output).cpu()
 
     def texts(self, texts: Sequence[str]) -> Tensor:
+        """The [N, D] embeddings of texts."""
         new = sorted(set(texts) - self._texts.keys(), key=lambda text: (len(text), text))
         for some in in_runs(new, 128):
             inputs = pretrained.tokenized(self.model, self.processor.tokenizer, some)
@@ -50,10 +55,14 @@ class Clip:
 
 
 def _by_image(values: Tensor, captions: Captions) -> Tensor:
-    return torch.stack([part.mean() for part in values.double().split(list(map(len, captions)))])
+    """The mean for each image of a value for each caption."""
+    counts = torch.tensor([len(own) for own in captions])
+    sums = torch.zeros(len(captions), dtype=torch.float64)
+    return sums.index_add_(0, torch.repeat_interleave(counts), values.double()) / counts
 
 
 def _flat(captions: Captions) -> tuple[list[int], list[str]]:
+    """The number of each caption's image, and all the captions in one list."""
     owners = [number for number, own in enumerate(captions) for _ in own]
     return owners, [text for own in captions for text in own]
 
@@ -65,7 +74,9 @@ def clip_scores(clip: Clip, images: Tensor, captions: Captions) -> Tensor:
 
 
 def check_pool(captions: Captions, pool: Sequence[str]) -> None:
-    if (others := len(pool) - max(len(set(own)) for own in captions)) < CANDIDATES - 1:
+    """Fails unless the pool has enough captions of other images for R-precision."""
+    others = len(pool) - max(len(set(own)) for own in captions)
+    if others < CANDIDATES - 1:
         raise ValueError(
             f"R-precision needs {CANDIDATES - 1} captions of other images, and there are {others}"
         )
@@ -73,10 +84,11 @@ def check_pool(captions: Captions, pool: Sequence[str]) -> None:
 
 def r_precision(
     clip: Clip, images: Tensor, captions: Captions, pool: Sequence[str], seed: int
-) -> float:
-    """The percentage of true captions that beat 99 others, drawn from the pool. A tie loses."""
+) -> Tensor:
+    """For each image, the percentage of its captions that beat 99 from the pool. A tie loses."""
     check_pool(captions, pool)
-    rng, places = np.random.default_rng(seed), {text: place for place, text in enumerate(pool)}
+    rng = np.random.default_rng(seed)
+    places = {text: place for place, text in enumerate(pool)}
     owners, texts = _flat(captions)
     rows = []
     for owner, text in zip(owners, texts, strict=True):
@@ -84,27 +96,41 @@ def r_precision(
         drawn = rng.choice(len(pool), CANDIDATES - 1 + len(own), replace=False)
         rows.append([places[text], *drawn[~np.isin(drawn, own)][: CANDIDATES - 1]])
     used, choices = torch.tensor(rows).unique(return_inverse=True)
-    embedded, wins = clip.texts([pool[place] for place in used.tolist()]), []
+    embedded = clip.texts([pool[place] for place in used.tolist()])
+    wins = []
     for some, image in zip(choices.split(64), images[owners].split(64), strict=True):
         cosines = (embedded[some] * image[:, None]).sum(2)
         wins.append(cosines[:, 0] > cosines[:, 1:].amax(1))
-    return 100 * float(_by_image(torch.cat(wins), captions).mean())
+    return 100 * _by_image(torch.cat(wins), captions)
 
 
-def position_cases(captions: Captions) -> list[tuple[int, str, str, str]]:
-    """(image, word, caption, the caption with that word swapped)."""
+class PositionCase(NamedTuple):
+    """A caption with a position word, and the same caption with that word's opposite."""
+
+    image: int
+    word: str
+    caption: str
+    swapped: str
+
+
+def position_cases(captions: Captions) -> list[PositionCase]:
+    """A case for each position word of each caption."""
     return [
-        (owner, word, text, swapped)
-        for owner, text in zip(*_flat(captions), strict=True)
-        for word, swapped in words.swapped_positions(text).items()
+        PositionCase(image, word, caption, swapped)
+        for image, own in enumerate(captions)
+        for caption in own
+        for word, swapped in words.swapped_positions(caption).items()
     ]
 
 
 def positional_alignment(clip: Clip, images: Tensor, captions: Captions) -> dict[str, float]:
     """By word, the percentage of images that give their caption a probability above PREFERENCE."""
-    owners, names, true, swapped = zip(*position_cases(captions), strict=True)
-    gaps = clip.scale * (images[list(owners)] * (clip.texts(true) - clip.texts(swapped))).sum(1)
+    cases = position_cases(captions)
+    true = clip.texts([case.caption for case in cases])
+    swapped = clip.texts([case.swapped for case in cases])
+    gaps = clip.scale * (images[[case.image for case in cases]] * (true - swapped)).sum(1)
+    least_gap = math.log(PREFERENCE / (1 - PREFERENCE))
     hits = defaultdict(list)
-    for word, gap in zip(names, gaps.tolist(), strict=True):
-        hits[word].append(100 * (gap > math.log(PREFERENCE / (1 - PREFERENCE))))
-    return {word: fmean(hits[word]) for word in sorted(hits)}
+    for case, gap in zip(cases, gaps.tolist(), strict=True):
+        hits[case.word].append(gap > least_gap)
+    return {word: 100 * fmean(hits[word]) for word in sorted(hits)}

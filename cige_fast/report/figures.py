@@ -1,13 +1,17 @@
 """Pictures that commands write. Each carries a mark, so that no other file is written over."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+import numpy as np
 from PIL import Image, PngImagePlugin
 
 from cige_fast.base import storage
 from cige_fast.base.extras import require
-from cige_fast.report.outputs import check_output
+from cige_fast.report import outputs
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MARK = "cige_fast"  # a text chunk of the PNG, which says what the picture is of
 
@@ -17,25 +21,25 @@ def _is_marked(path: Path) -> bool:
         return MARK in old.info
 
 
-def check_picture(path: Path) -> None:
-    """Fails unless `path` names a PNG that is new, or that one of our commands wrote."""
-    check_output(path, _is_marked, "is another picture", [".png"])
+PICTURE = outputs.Kind("a picture that cige drew", {".png": _is_marked})
 
 
 def save_picture(picture: Image.Image, path: Path, about: str) -> None:
+    """Writes a marked PNG. `about` says what it is of, such as by a signature."""
     notes = PngImagePlugin.PngInfo()
     notes.add_text(MARK, about)
     with storage.replacing(path) as temporary:
         picture.save(temporary, "PNG", pnginfo=notes)
 
 
-def panels(rows: int, columns: int, extra: str, width: float = 3.0) -> tuple[Any, Any]:
+def panels(rows: int, columns: int, extra: str, width: float = 3.0) -> tuple["Figure", np.ndarray]:
     """A matplotlib figure, and its [rows, columns] axes."""
     size = width * columns + 0.5, 0.75 * width * rows + 0.5
     figure = require("matplotlib.figure", extra).Figure(size, layout="constrained")
     return figure, figure.subplots(rows, columns, squeeze=False)
 
 
-def save_figure(figure: Any, path: Path, about: str) -> None:
+def save_figure(figure: "Figure", path: Path, about: str) -> None:
+    """Like `save_picture`, for a matplotlib figure."""
     with storage.replacing(path) as temporary:
         figure.savefig(temporary, format="png", dpi=90, metadata={MARK: about})

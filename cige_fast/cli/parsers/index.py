@@ -21,4 +21,4 @@ def add_command(commands: Commands) -> None:
     parser = actions.add_parser("info", help="describe an index")
     parser.add_argument("file", metavar="FILE")
     parser.add_argument("--json", action="store_true")
-    runs(parser, "index:run_info")
+    runs(parser, "index:run_info", local=True)

@@ -43,7 +43,7 @@ def split_names(text: str) -> list[str]:
 def add_source_options(
     parser: argparse.ArgumentParser, *, key: bool = True, skip: bool = True
 ) -> None:
-    """How sources are read: `--image-field`, and unless left out `--key` and `--skip-unreadable`."""
+    """`--image-field`, and unless they are left out, `--key` and `--skip-unreadable`."""
     if key:
         parser.add_argument(
             "--key",
@@ -90,7 +90,8 @@ def add_tokenizer_options(parser: argparse.ArgumentParser, *, native: bool = Fal
     parser.add_argument(
         "--tokenizer",
         metavar="NAME",
-        help="perceptual or vqvae, which are shipped, or a folder or hub name; default: perceptual",
+        help="perceptual or vqvae, which are shipped, or a folder or hub name; default: the one "
+        "that a given index or bank was made with, or else perceptual",
     )
     alternative = ", or native to score them at their own resolution" if native else ""
     parser.add_argument(
