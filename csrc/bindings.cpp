@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include <cstdlib>
+#include <optional>
 #include <stdexcept>
 
 #include "ops.h"
@@ -89,15 +90,80 @@ Array<float> on_pairs(const Array<int64_t>& generated, const Array<int64_t>& ref
 }
 
 template <class T>
-Array<float> patches(const py::array_t<T, 0>& images, int patch, float low, float span,
-                     int threads) {
-  require(images.ndim() == 4 && images.shape(1) == 3, "images must be [B, 3, H, W]");
+using Strided = py::array_t<T, 0>;
+
+template <class T>
+Pixels pixels(const Strided<T>& images) {
+  require(images.ndim() == 4 && images.shape(1) == 3 && images.shape(2) && images.shape(3),
+          "images must be [B, 3, H, W]");
   Pixels in{images.data(), sizeof(T) == 1, images.shape(0), images.shape(2), images.shape(3), {}};
+  for (int d = 0; d < 4; ++d) in.strides[d] = images.strides(d) / images.itemsize();
+  return in;
+}
+
+template <class T>
+Array<float> patches(const Strided<T>& images, int patch, float low, float span, int threads) {
+  const Pixels in = pixels(images);
   require((patch == 1 || patch == 4) && in.height % patch == 0 && in.width % patch == 0,
           "bad patch size");
-  for (int d = 0; d < 4; ++d) in.strides[d] = images.strides(d) / images.itemsize();
   return filled<float>({in.count, in.height / patch, in.width / patch, 3 * patch * patch},
                        [&](float* out) { active->patches(in, patch, low, span, out, threads); });
+}
+
+template <class T>
+py::tuple pixel_bytes(const Strided<T>& images, float low, float span, int threads) {
+  const Pixels in = pixels(images);
+  Array<bool> bad(in.count);
+  bool* flags = bad.mutable_data();
+  const auto bytes = filled<uint8_t>({in.count, in.height, in.width, 3}, [&](uint8_t* out) {
+    active->pixel_bytes(in, low, span, out, flags, threads);
+  });
+  return py::make_tuple(bytes, bad);
+}
+
+template <class T>
+Array<float> resize(const Strided<T>& images, int64_t height, int64_t width, float low, float span,
+                    int threads) {
+  const Pixels in = pixels(images);
+  require(height > 0 && width > 0, "bad size");
+  return filled<float>({in.count, height, width, 3}, [&](float* out) {
+    active->resize(in, height, width, low, span, out, threads);
+  });
+}
+
+std::unique_ptr<IntegerFilters> integer_filters(const Array<int8_t>& weights,
+                                                const Array<int32_t>& scale,
+                                                const Array<int32_t>& bias, int stride, int kind) {
+  require(weights.ndim() == 4 && weights.size() && weights.shape(1) == weights.shape(2) &&
+              kind >= 0 && kind <= static_cast<int>(LayerKind::kHead),
+          "weights must be [O, k, k, I], and of a known kind");
+  const int64_t outputs = weights.shape(0), kernel = weights.shape(1), inputs = weights.shape(3);
+  const auto layer = static_cast<LayerKind>(kind);
+  require(outputs % 32 == 0 && scale.size() == outputs && bias.size() == outputs,
+          "outputs must be a multiple of 32, with a scale and a bias for each");
+  require(stride >= 1 && stride <= kernel && (kernel - stride) % 2 == 0, "bad stride");
+  require(layer == LayerKind::kStem ? kernel % 4 == 0 && stride % 4 == 0 : inputs % 32 == 0,
+          "a kernel's rows must fill whole runs");
+  require(layer != LayerKind::kResidual || (stride == 1 && inputs == outputs),
+          "a residual layer keeps its shape");
+  return active->integer_filters(
+      {weights.data(), scale.data(), bias.data(), outputs, kernel, inputs, stride, layer});
+}
+
+py::array integer_conv(const IntegerFilters& filters, const Array<uint8_t>& values,
+                       const std::optional<Array<float>>& coarser, int threads) {
+  require(values.ndim() == 4 && values.shape(3) == filters.inputs, "values do not fit the filters");
+  const ByteMaps in{values.data(), values.shape(0), values.shape(1), values.shape(2)};
+  const int64_t height = ceil_div(in.height, filters.stride);
+  const int64_t width = ceil_div(in.width, filters.stride);
+  require(!coarser || coarser->size() ==
+                          in.count * ceil_div(height, 2) * ceil_div(width, 2) * filters.outputs,
+          "the coarser map must have half the resolution");
+  const std::vector<py::ssize_t> shape{in.count, height, width, filters.outputs};
+  const float* added = coarser ? coarser->data() : nullptr;
+  const auto fill = [&](void* out) { filters.conv(in, added, out, threads); };
+  if (filters.kind == LayerKind::kHead) return filled<float>(shape, fill);
+  return filled<uint8_t>(shape, fill);
 }
 
 }  // namespace
@@ -152,8 +218,16 @@ PYBIND11_MODULE(_C, m) {
                                [&](float* out) { filters.conv(in, stride, relu, out, threads); });
         });
 
+  py::class_<IntegerFilters>(m, "IntegerFilters")
+      .def(py::init(&integer_filters))
+      .def("conv", integer_conv);
+
   m.def("patches", patches<uint8_t>);
   m.def("patches", patches<float>);
+  m.def("pixel_bytes", pixel_bytes<uint8_t>);
+  m.def("pixel_bytes", pixel_bytes<float>);
+  m.def("resize", resize<uint8_t>);
+  m.def("resize", resize<float>);
 
   m.def("block_hash", [](Array<int64_t> tokens, int n, int threads) {
     const Grids in = grids(tokens, 3, n);

@@ -22,8 +22,7 @@ inline void add_credits(const Pair& pair, int form, float share, float* __restri
     const Floats product =
         least(lost * term_frequency(load<Ints>(&pair.hits[1][i]), form) * by_product, one);
     const Floats norm = least(lost * (with + without) * by_norm, splat<Floats>(kMostOfNorm));
-    Floats root = 1.f - norm;
-    for (int lane = 0; lane < kLanes; ++lane) root[lane] = std::sqrt(root[lane]);
+    const Floats root = square_root(1.f - norm);
     store(effects + i, scale * (product - norm / (1.f + root)) / root);
   }
   // Only the first block of a run was counted. No block starts in the last columns.

@@ -13,6 +13,7 @@
 #include <new>
 #include <string>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "parallel.h"
@@ -79,6 +80,30 @@ struct Filters {
   int64_t outputs = 0, inputs = 0, kernel = 0;
 };
 
+// The order is that of `Kind` in cige_fast/ops/integer_conv.py, which defines each.
+enum class LayerKind { kStem, kPlain, kResidual, kHead };
+
+struct ByteMaps {
+  const uint8_t* values;  // [count, height, width, channels]
+  int64_t count, height, width;
+};
+
+struct IntegerFiltersInput {
+  const int8_t* weights;  // [outputs, kernel, kernel, inputs]
+  const int32_t* scale;   // [outputs]
+  const int32_t* bias;    // [outputs]
+  int64_t outputs, kernel, inputs, stride;
+  LayerKind kind;
+};
+
+struct IntegerFilters {
+  virtual ~IntegerFilters() = default;
+  // Writes bytes, or for a head floats. A head adds `coarser`, enlarged, unless it is null.
+  virtual void conv(const ByteMaps& in, const float* coarser, void* out, int threads) const = 0;
+  int64_t outputs = 0, inputs = 0, stride = 0;
+  LayerKind kind = LayerKind::kPlain;
+};
+
 struct Pixels {
   const void* values;  // [count, 3, height, width]
   bool bytes;          // uint8, or else float
@@ -117,7 +142,11 @@ struct Variant {
   const char* name;
   std::unique_ptr<Codes> (*codes)(const CodesInput&);
   std::unique_ptr<Filters> (*filters)(const FiltersInput&);
+  std::unique_ptr<IntegerFilters> (*integer_filters)(const IntegerFiltersInput&);
   void (*patches)(const Pixels&, int patch, float low, float span, float* out, int threads);
+  void (*pixel_bytes)(const Pixels&, float low, float span, uint8_t* out, bool* bad, int threads);
+  void (*resize)(const Pixels&, int64_t height, int64_t width, float low, float span, float* out,
+                 int threads);
   void (*block_hash)(const Grids&, int n, int64_t* keys, int threads);
   void (*score)(const Grids& generated, const Grids& references, const Table&, const ScoreSettings&,
                 float* scores, int threads);

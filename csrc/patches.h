@@ -3,6 +3,11 @@
 
 constexpr float kOvershoot = 0.25f;  // OVERSHOOT of cige_fast/ops/patches.py
 
+CIGE_INLINE Floats as_floats(const float* from) { return load<Floats>(from); }
+CIGE_INLINE Floats as_floats(const uint8_t* from) {
+  return __builtin_convertvector(from_bytes(from), Floats);
+}
+
 // One image row as interleaved colours. Constant strides let the compiler vectorise the loads.
 template <class T>
 CIGE_INLINE void unit_row(const T* from, int64_t width, int64_t colour_stride, int64_t x_stride,

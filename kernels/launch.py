@@ -1,13 +1,23 @@
 """What every launcher shares."""
 
-from typing import Any
+import threading
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
-_compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
+
+
+class _Compiled(NamedTuple):
+    kernel: Any
+    constants: list[Any]  # in the order of the kernel's arguments
+
+
+_compiled: dict[tuple[Any, ...], _Compiled] = {}
+# Triton marks a kernel as loaded before it is, so a second thread must not meet it half-way.
+_first_launch = threading.Lock()
 
 
 def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
@@ -23,10 +33,12 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     key = kernel.fn, device, *types, *constants.values()
     with torch.cuda.device(device):
         if known := _compiled.get(key):
-            known[0][programs, 1, 1](*args, *known[1])
-        else:
-            rest = [constants[name] for name in kernel.arg_names[len(args) :]]
-            _compiled[key] = kernel[(programs,)](*args, **constants, enable_fp_fusion=True), rest
+            known.kernel[programs, 1, 1](*args, *known.constants)
+            return
+        with _first_launch:
+            compiled = kernel[(programs,)](*args, **constants, enable_fp_fusion=True)
+            ordered = [constants[name] for name in kernel.arg_names[len(args) :]]
+            _compiled[key] = _Compiled(compiled, ordered)
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -36,10 +48,12 @@ def aligned(tensor: Tensor) -> Tensor:
 
 
 def ceil_div(total: int, size: int) -> int:
+    """How many parts of that size cover `total`."""
     return -(-total // size)
 
 
 def power_of_two(least: int) -> int:
+    """The smallest power of two that is `least` or more."""
     return 1 << (least - 1).bit_length()
 
 

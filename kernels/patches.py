@@ -11,6 +11,14 @@ VALUES = 1024
 OVERSHOOT = tl.constexpr(0.25)  # as in cige_fast/ops/patches.py
 
 
+@triton.jit
+def to_unit(values, low, span):
+    """Pixels as float32 in [0, 1]; NaN for a value far outside the range."""
+    unit = tl.div_rn(values.to(tl.float32) - low, span)
+    in_reach = (unit >= -OVERSHOOT) & (unit <= 1 + OVERSHOOT)
+    return tl.where(in_reach, tl.minimum(tl.maximum(unit, 0.0), 1.0), float("nan"))
+
+
 @triton.jit(
     do_not_specialize=["rows", "row_size", "image_stride", "colour_stride", "y_stride", "x_stride"],
     do_not_specialize_on_alignment=["images_ptr"],
@@ -38,10 +46,7 @@ def _patches(
     y = pixel // PATCH % PATCH
     images_ptr += line // rows * image_stride + line % rows * PATCH * y_stride
     values = tl.load(images_ptr + places % 3 * colour_stride + y * y_stride + x * x_stride, live, 0)
-    values = tl.div_rn(values.to(tl.float32) - low, span)
-    in_reach = (values >= -OVERSHOOT) & (values <= 1 + OVERSHOOT)
-    values = tl.where(in_reach, tl.minimum(tl.maximum(values, 0.0), 1.0), float("nan"))
-    tl.store(out_ptr + line * row_size + places, values, live)
+    tl.store(out_ptr + line * row_size + places, to_unit(values, low, span), live)
 
 
 def patches(images: Tensor, patch: int, low: float, span: float) -> Tensor:

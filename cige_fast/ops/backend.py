@@ -9,15 +9,15 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable
 from types import ModuleType
-from typing import Any, Literal, Self, TypeVar, get_args
+from typing import Any, Self, TypeVar, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cige_fast.base.checks import check_choice
+from cige_fast.base.choices import Backend as Backend
+from cige_fast.base.scalars import check_choice
 
-Backend = Literal["auto", "reference", "cpp", "triton"]
 T = TypeVar("T")
 
 
@@ -26,6 +26,7 @@ class BackendError(ValueError):
 
 
 def check_backend(backend: str) -> None:
+    """Refuses a name that is not a back end's."""
     check_choice(backend, "backend", get_args(Backend))
 
 
@@ -96,16 +97,25 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=staged and not tensor.is_pinned())
 
 
-def can_wait(tensor: Tensor) -> bool:
-    """Whether the host may read a result now: not while a graph is compiled or captured."""
+def can_wait_on(device: torch.device) -> bool:
+    """Whether the host may wait for a device now: not while a graph is compiled or captured."""
     if torch.compiler.is_compiling():
         return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    return not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+
+
+def can_wait(tensor: Tensor) -> bool:
+    """Whether the host may read that tensor now."""
+    return can_wait_on(tensor.device)
 
 
 def has_negative(ids: Tensor) -> bool:
-    """False where the host may not wait."""
-    return can_wait(ids) and ids.numel() > 0 and int((ids.numpy() if ids.is_cpu else ids).min()) < 0
+    """Whether any id is negative; False where the host may not wait."""
+    if not can_wait(ids) or not ids.numel():
+        return False
+    # NumPy on a CPU, as PyTorch's threads would go on spinning against ours.
+    values = ids.numpy() if ids.is_cpu else ids
+    return int(values.min()) < 0
 
 
 def register(name: str, op: Callable[..., T], fake: Callable[..., T]) -> Callable[..., T]:
@@ -143,9 +153,11 @@ class Prepared:
 
     @classmethod
     def find(cls, handle: str) -> Self:
+        """The live operand with that handle."""
         return Prepared._live[handle]
 
     def layout(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gave when `key` was first asked for. Layouts are never pickled."""
         if key not in self._layouts:
             # The first layout stays, as another thread may have kernels in flight that read it.
             self._layouts.setdefault(key, make())

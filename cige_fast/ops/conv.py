@@ -3,12 +3,15 @@
 No back end reads PyTorch's autocast or TF32 settings, so the caller's cannot change a token.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cige_fast.base.numerics import Precision
+from cige_fast.base.choices import Precision
 from cige_fast.ops.backend import Prepared, buffer, choose, cpp, in_float64, kernels, register
+from cige_fast.ops.gradients import conv_input_gradient
 
 
 class Layer(Prepared):
@@ -16,7 +19,10 @@ class Layer(Prepared):
 
     def __init__(self, weight: Tensor, bias: Tensor, stride: int, relu: bool) -> None:
         super().__init__()
-        self.weight, self.bias, self.stride, self.relu = weight, bias, stride, relu
+        self.weight = weight
+        self.bias = bias
+        self.stride = stride
+        self.relu = relu
 
     def __call__(
         self, values: Tensor, precision: Precision = "fp32", backend: str = "auto"
@@ -27,25 +33,42 @@ class Layer(Prepared):
         """
         return _op(values, self.handle, precision == "bf16", backend)
 
-    def traced(self, values: Tensor) -> Tensor:
-        """The layer in PyTorch, which autograd can follow."""
-        weights = self.layout(
-            values.device, lambda: (self.weight.to(values.device), self.bias.to(values.device))
-        )
-        return _in_torch(values, *weights, self)
+    def traced(self, values: Tensor, precision: Precision, backend: str) -> Tensor:
+        """The same result, which autograd can follow."""
+        return _Traced.apply(values, self, precision, backend)
 
 
-def _in_torch(values: Tensor, weight: Tensor, bias: Tensor, layer: Layer) -> Tensor:
-    values = values.permute(0, 3, 1, 2)
-    if padding := (weight.shape[-1] - layer.stride) // 2:
-        values = F.pad(values, [padding] * 4, mode="replicate")
-    out = F.conv2d(values, weight, bias, layer.stride)
-    return (out.relu_() if layer.relu else out).permute(0, 2, 3, 1)
+class _Traced(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, values: Tensor, layer: Layer, precision: Precision, backend: str
+    ) -> Tensor:
+        out = layer(values.detach(), precision, backend)
+        ctx.layer = layer
+        ctx.size = values.shape[1:3]
+        ctx.save_for_backward(out)
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        layer = ctx.layer
+        if layer.relu:
+            gradient = torch.ops.aten.threshold_backward(gradient, ctx.saved_tensors[0], 0)
+        weight = layer.layout(gradient.device, lambda: layer.weight.to(gradient.device))
+        return conv_input_gradient(gradient, weight, layer.stride, ctx.size), None, None, None
 
 
 def reference(values: Tensor, layer: Layer, bf16: bool) -> Tensor:
-    values, weight = (in_float64(x.bfloat16() if bf16 else x) for x in (values, layer.weight))
-    return _in_torch(values, weight.to(values), layer.bias.to(values), layer).float().contiguous()
+    """The layer in float64, after any rounding of its operands."""
+    planes = in_float64(values.bfloat16() if bf16 else values).permute(0, 3, 1, 2)
+    weight = layer.weight.bfloat16() if bf16 else layer.weight
+    padding = (weight.shape[-1] - layer.stride) // 2
+    planes = F.pad(planes, [padding] * 4, mode="replicate")
+    out = F.conv2d(planes, weight.to(planes), layer.bias.to(planes), layer.stride)
+    if layer.relu:
+        out = out.relu()
+    return out.permute(0, 2, 3, 1).float().contiguous()
 
 
 def _empty(values: Tensor, handle: str, bf16: bool, backend: str) -> Tensor:

@@ -2,18 +2,35 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from cige_fast.ops.backend import Prepared, buffer, cpp, kernels
+from cige_fast.ops.backend import Prepared, cpp, kernels
 
 
 class FrequencyTable(Prepared):
-    """Ascending int64 keys with their int32 counts, on the CPU. Any other key counts 0."""
+    """Ascending int64 keys with their int32 counts, on the CPU. Any other key counts 0.
 
-    def __init__(self, keys: Tensor, counts: Tensor) -> None:
+    The C++ table points into this memory, so it is kept as arrays and not as tensors: PyTorch
+    moves a tensor's memory when the tensor is sent to another process. The tensors are copied,
+    unless `adopt` says that nothing else will ever use them.
+    """
+
+    def __init__(self, keys: Tensor, counts: Tensor, adopt: bool = False) -> None:
         super().__init__()
-        self.keys, self.counts = keys, counts
+        self._keys = np.array(keys.numpy(), copy=not adopt)
+        self._counts = np.array(counts.numpy(), copy=not adopt)
+
+    @property
+    def keys(self) -> Tensor:
+        """A view of the keys, which must not be changed."""
+        return torch.from_numpy(self._keys)
+
+    @property
+    def counts(self) -> Tensor:
+        """A view of the counts, which must not be changed."""
+        return torch.from_numpy(self._counts)
 
     def _directory(self) -> tuple[Tensor, int]:
         """Where the keys with each value of the top bits start, and the number of those bits."""
@@ -23,9 +40,12 @@ class FrequencyTable(Prepared):
         return torch.cat([directory, directory.new_tensor([len(self.keys)])]), bits
 
     def for_cpp(self) -> Any:
-        return self.layout("cpp", lambda: cpp().Table(buffer(self.keys), buffer(self.counts)))
+        """The table as the C++ ops read it."""
+        return self.layout("cpp", lambda: cpp().Table(self._keys, self._counts))
 
     def for_triton(self, device: torch.device) -> Any:
+        """The table as the Triton kernels read it, on that device."""
+
         def make() -> Any:
             directory, bits = self._directory()
             parts = (part.to(device) for part in (self.keys, self.counts, directory))
@@ -35,6 +55,7 @@ class FrequencyTable(Prepared):
 
 
 def reference(keys: Tensor, table: FrequencyTable) -> Tensor:
+    """The count of each of those keys."""
     if not len(table.keys):
         return keys.new_zeros(keys.shape, dtype=torch.int32)
     wanted = keys.cpu().contiguous()

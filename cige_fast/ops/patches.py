@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,7 @@ def _empty(images: Tensor, patch: int, *settings: Any) -> Tensor:
 
 
 def reference(images: Tensor, patch: int, low: float, span: float) -> Tensor:
+    """The op in PyTorch."""
     # A tensor divisor, as CUDA would multiply by a scalar's reciprocal.
     values = (images.float() - low) / torch.full(
         (1,), span, dtype=torch.float32, device=images.device
@@ -27,8 +29,14 @@ def reference(images: Tensor, patch: int, low: float, span: float) -> Tensor:
 
 
 def as_patches(values: Tensor, patch: int) -> Tensor:
+    """[B, 3, H, W] -> [B, H / patch, W / patch, patch² * 3], ordered by row, column and colour."""
     tiles = values.unflatten(3, (-1, patch)).unflatten(2, (-1, patch))
     return tiles.permute(0, 2, 4, 3, 5, 1).flatten(3).contiguous()
+
+
+def for_cpp(images: Tensor) -> np.ndarray:
+    """Pixels as uint8 or float32 on the CPU, with their own strides."""
+    return (images if images.dtype == torch.uint8 else images.float()).numpy(force=True)
 
 
 def _patches(images: Tensor, patch: int, low: float, span: float, backend: str) -> Tensor:
@@ -44,9 +52,32 @@ def _patches(images: Tensor, patch: int, low: float, span: float, backend: str) 
         return reference(images, patch, low, span)
     if backend == "triton":
         return kernels("patches").patches(images, patch, low, span)
-    pixels = (images if images.dtype == torch.uint8 else images.float()).numpy(force=True)
-    out = cpp().patches(pixels, patch, low, span, torch.get_num_threads())
+    out = cpp().patches(for_cpp(images), patch, low, span, torch.get_num_threads())
     return torch.from_numpy(out).to(images.device)
 
 
 patches = register("patches", _patches, _empty)
+
+
+def traced_unit(images: Tensor, low: float, span: float, backend: str) -> Tensor:
+    """Floating-point [B, 3, H, W] images as float32 in [0, 1], which autograd can follow."""
+    return _TracedUnit.apply(images, low, span, backend)
+
+
+class _TracedUnit(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, images: Tensor, low: float, span: float, backend: str) -> Tensor:
+        ctx.save_for_backward(images)
+        ctx.low = low
+        ctx.span = span
+        return patches(images.detach(), 1, low, span, backend).permute(0, 3, 1, 2)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        (images,) = ctx.saved_tensors
+        # A value that was clamped has no effect. One exactly at an end of the range has.
+        margin = 1e-6 * ctx.span
+        ends = ctx.low - margin, ctx.low + ctx.span + margin
+        inside = torch.ops.aten.hardtanh_backward(gradient, images.float(), *ends)
+        return inside.div_(ctx.span), None, None, None

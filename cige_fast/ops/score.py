@@ -3,17 +3,17 @@
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
-from cige_fast.base.checks import check_choice
+from cige_fast.base.choices import TermFrequency as TermFrequency
+from cige_fast.base.scalars import check_choice
 from cige_fast.ops import block_hash, frequency
 from cige_fast.ops.backend import buffer, choose, cpp, in_float64, kernels, register
 from cige_fast.ops.frequency import FrequencyTable
 
-TermFrequency = Literal["count", "log", "binary"]
 FORMS: tuple[str, ...] = get_args(TermFrequency)  # the kernels take a form's position
 
 

@@ -39,6 +39,25 @@ CIGE_INLINE Ints add_bytes(Ints sum, Ints u, Ints s) {
   asm("" : "+x"(sum));  // stops GCC from regrouping the sums, which spills them
   return sum;
 }
+CIGE_INLINE Ints from_bytes(const uint8_t* from) {
+  return (Ints)_mm256_cvtepu8_epi32(_mm_loadu_si64(from));
+}
+CIGE_INLINE Bytes to_bytes(Ints v) {
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+  return (Bytes)_mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts));
+}
+
+#define CIGE_SHORT_SUMS 1
+CIGE_INLINE Shorts add_byte_pairs(Shorts sum, Words u, Words s) {
+  sum += (Shorts)_mm256_maddubs_epi16((__m256i)u, (__m256i)s);
+  asm("" : "+x"(sum));
+  return sum;
+}
+CIGE_INLINE Ints sum_of_halves(Shorts v) {
+  return (Ints)_mm256_madd_epi16((__m256i)v, _mm256_set1_epi16(1));
+}
+
 CIGE_INLINE Words popcount(Words v) {
   const __m256i table =
       _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 1, 2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4));

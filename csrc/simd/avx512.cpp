@@ -22,6 +22,10 @@ CIGE_INLINE void append(int32_t* to, uint32_t bits, Ints v) {
   store(to, _mm512_maskz_compress_epi32(bits, (__m512i)v));
 }
 CIGE_INLINE Words popcount(Words v) { return (Words)_mm512_popcnt_epi32((__m512i)v); }
+CIGE_INLINE Ints from_bytes(const uint8_t* from) {
+  return (Ints)_mm512_maskz_cvtepu8_epi32(0xFFFF, load<__m128i>(from));
+}
+CIGE_INLINE Bytes to_bytes(Ints v) { return __builtin_convertvector(v, Bytes); }
 
 // In assembly, because GCC copies the sum before and after each of these intrinsics.
 CIGE_INLINE Ints add_squares(Ints sum, Shorts v) {

@@ -31,6 +31,22 @@ CIGE_INLINE Ints add_bytes(Ints sum, Ints u, Ints s) {
     sum += (u >> shift & 0xFF) * ((Ints)((Words)s << (24 - shift)) >> 24);
   return sum;
 }
+CIGE_INLINE Ints from_bytes(const uint8_t* from) {
+  return __builtin_convertvector(load<Bytes>(from), Ints);
+}
+CIGE_INLINE Bytes to_bytes(Ints v) { return __builtin_convertvector(v, Bytes); }
+
+#define CIGE_SHORT_SUMS 1
+CIGE_INLINE Shorts add_byte_pairs(Shorts sum, Words u, Words s) {
+  typedef uint16_t Halves __attribute__((vector_size(4 * kLanes)));
+  const Shorts low = (Shorts)((Halves)u & 0xFF) * ((Shorts)((Halves)s << 8) >> 8);
+  const Shorts high = (Shorts)((Halves)u >> 8) * ((Shorts)s >> 8);
+  return sum + low + high;
+}
+CIGE_INLINE Ints sum_of_halves(Shorts v) {
+  return ((Ints)((Words)v << 16) >> 16) + ((Ints)v >> 16);
+}
+
 CIGE_INLINE Words popcount(Words v) {
   v -= v >> 1 & 0x55555555;
   v = (v & 0x33333333) + (v >> 2 & 0x33333333);

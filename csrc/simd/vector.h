@@ -5,6 +5,7 @@ typedef double Doubles __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+typedef uint8_t Bytes __attribute__((vector_size(kLanes)));  // one for each lane
 
 #define CIGE_INLINE inline __attribute__((always_inline))
 #define CIGE_UNROLL _Pragma("GCC unroll 16")
@@ -63,6 +64,40 @@ CIGE_INLINE double lane_sum(Doubles v) { return fold<double, true>(v); }
 CIGE_INLINE Ints lane_numbers() {
   static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<Ints>(kNumbers);
+}
+
+CIGE_INLINE Floats square_root(Floats v) {
+  for (int lane = 0; lane < kLanes; ++lane) v[lane] = std::sqrt(v[lane]);
+  return v;
+}
+
+// Lane i of the result is lane kPick(i) of a and b laid end to end.
+template <int (*kPick)(int), int... kLane>
+CIGE_INLINE Floats shuffled(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, kPick(kLane)...);
+#else
+  return __builtin_shuffle(a, b, Ints{kPick(kLane)...});
+#endif
+}
+
+template <int kSide, int kOffset>
+constexpr int swapped_lane(int lane) {
+  return kOffset + (lane & kSide ? lane - kSide + kLanes : lane);
+}
+
+// Transposes a square of vectors, by swapping the off-diagonal blocks of every size.
+template <int kSide = kLanes / 2>
+CIGE_INLINE void transpose(Floats (&rows)[kLanes]) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
+  CIGE_UNROLL
+  for (int row = 0; row < kLanes; ++row) {
+    if (row & kSide) continue;
+    const Floats upper = rows[row], lower = rows[row + kSide];
+    rows[row] = shuffled<swapped_lane<kSide, 0>>(upper, lower, lanes);
+    rows[row + kSide] = shuffled<swapped_lane<kSide, kSide>>(upper, lower, lanes);
+  }
+  if constexpr (kSide > 1) transpose<kSide / 2>(rows);
 }
 
 template <class Bits, class Visit>
