@@ -1,0 +1,1 @@
+"""Making a perceptual tokenizer: `distillation` trains a student, and `finishing` completes it."""

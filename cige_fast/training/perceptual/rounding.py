@@ -1,0 +1,61 @@
+"""From a trained student to the weights of the integer network."""
+
+import torch
+from torch import Tensor, nn
+
+from cige_fast.ops.integer_conv import SHIFT, SHORT_LIMIT, TOP, Kind, short_sums
+from cige_fast.training.perceptual.projection import Projection
+from cige_fast.training.perceptual.student import CEILING, ROOT_GAIN, Student
+
+LEVELS_PER_UNIT = TOP / CEILING  # of an activation
+LATENT_LENGTH = 1024  # of a typical latent, in the integers that hold it
+LARGEST_WEIGHT = 127
+
+
+@torch.no_grad()
+def integer_weights(student: Student, projection: Projection) -> dict[str, Tensor]:
+    """All that a `PerceptualTokenizer` needs but its codebook."""
+    weight, bias = student.stem.filters()
+    under_root = (ROOT_GAIN * LEVELS_PER_UNIT) ** 2
+    weights = _layer("stem", under_root / 255 * weight, under_root * bias, Kind.STEM)
+    for level, stage in enumerate(student.stages):
+        for number, block in enumerate(stage.children()):
+            fused = nn.utils.fuse_conv_bn_eval(block.conv, block.norm)
+            kind = Kind.PLAIN if block.halves else Kind.RESIDUAL
+            bias = LEVELS_PER_UNIT * fused.bias
+            weights |= _layer(f"stages.{level}.{number}", fused.weight, bias, kind)
+    blocks = projection.matrix.split(student.widths)
+    for level, head in enumerate(student.heads):
+        # The head's outputs are a correction of the finer level, if there is one, and its own.
+        matrix = LATENT_LENGTH * torch.cat(blocks[max(0, level - 1) : level + 1]).T
+        weight = matrix @ head.weight.flatten(1) / LEVELS_PER_UNIT
+        bias = matrix @ head.bias
+        if level == 0:
+            bias -= LATENT_LENGTH * projection.mean @ projection.matrix
+        weights |= _layer(f"heads.{level}", weight[..., None, None], bias, Kind.HEAD)
+    return weights
+
+
+def _layer(name: str, weight: Tensor, bias: Tensor, kind: Kind) -> dict[str, Tensor]:
+    """[O, I, k, k] weights as integers, each filter with the finest steps that cannot overflow."""
+    exact = weight.cpu().double() * 2**SHIFT
+    scale = (exact.abs().amax((1, 2, 3)) / LARGEST_WEIGHT).ceil().clamp(min=1)
+    while True:
+        rounded = _rounded(exact / scale.view(-1, 1, 1, 1)).permute(0, 2, 3, 1)
+        too_large = rounded.abs().amax((1, 2, 3)) > LARGEST_WEIGHT
+        too_large |= short_sums(rounded, kind) > SHORT_LIMIT
+        if not too_large.any():
+            break
+        scale = torch.where(too_large, (1.02 * scale).ceil(), scale)
+    return {
+        f"{name}.weight": rounded.to(torch.int8).contiguous(),
+        f"{name}.scale": scale.int(),
+        # The layer rounds down, so half a step is added.
+        f"{name}.bias": ((bias.cpu().double() + 0.5) * 2**SHIFT).round().int(),
+    }
+
+
+def _rounded(filters: Tensor) -> Tensor:
+    """Rounds each weight's error into the next, so a filter that ignores brightness still does."""
+    totals = filters.flatten(1).cumsum(1).round()
+    return totals.diff(dim=1, prepend=torch.zeros_like(totals[:, :1])).view_as(filters)
