@@ -35,7 +35,7 @@ def score_tokens(
     reference: TokensLike,
     index: Index,
     beta: float = 0.25,
-    tf: TermFrequency = "count",
+    tf: TermFrequency = "log",
     backend: Backend = "auto",
     *,
     check: bool = True,

@@ -3,13 +3,12 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import torch
 
-from cige_fast.base.checks import check_choice
-
-Precision = Literal["fp32", "bf16"]
+from cige_fast.base.choices import Precision as Precision
+from cige_fast.base.scalars import check_choice
 
 
 class _StrictFloat32:

@@ -1,7 +1,7 @@
 """`Index`: a corpus's block counts, and their file."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -9,22 +9,34 @@ from torch import Tensor
 from cige_fast.base import storage
 from cige_fast.base.checks import as_integer
 from cige_fast.base.storage import PathLike
-from cige_fast.index.build import count_blocks
+from cige_fast.index.build import Counts, count_blocks
+from cige_fast.index.origin import assumed_tokenizer, origin_notes
 from cige_fast.ops.frequency import FrequencyTable
 from cige_fast.ops.tokens import ID_LIMIT, MAX_N, TokensLike, as_tokens, check_ids
-from cige_fast.tokenizers import Tokenizer, TokenizerLike, load_tokenizer
+from cige_fast.tokenizers import Tokenizer, TokenizerLike, load_tokenizer, loading
 
 FORMAT_VERSION = 1
 MAX_DOCUMENTS = 2**31 - 2
 
 
 def check_corpus(documents: int) -> None:
+    """Raises an error unless so many images are enough for an index."""
     if documents < 2:
         raise ValueError(f"a corpus needs at least two images; this has {documents}")
 
 
 class Index:
-    """How many of a corpus's `documents` images hold each n×n block. See `build` and `load`."""
+    """How many of a corpus's `documents` images hold each n×n block. See `build` and `load`.
+
+    Args:
+        keys: the blocks' keys, as an ascending int64 vector.
+        counts: how many images hold each, as an int32 vector.
+        n: the side of a block.
+        documents: how many images the corpus has.
+        tokenizer_hash: that of the only tokenizer that the index may be used with, if any.
+        codebook_size: that tokenizer's number of codes.
+        adopt: whether to use `keys` and `counts` without a copy; nothing else may then use them.
+    """
 
     def __init__(
         self,
@@ -34,19 +46,24 @@ class Index:
         documents: int,
         tokenizer_hash: str | None = None,
         codebook_size: int | None = None,
+        adopt: bool = False,
     ) -> None:
         self.n = as_integer(n, "n", 1, MAX_N)
         self.documents = as_integer(documents, "documents", 2, MAX_DOCUMENTS)
-        self.tokenizer_hash, self.codebook_size = tokenizer_hash, codebook_size
+        self.tokenizer_hash = tokenizer_hash
+        self.codebook_size = codebook_size
         self.id_limit = as_integer(codebook_size or ID_LIMIT, "codebook_size", 1, ID_LIMIT)
-        types = keys.dtype, counts.dtype, keys.dim(), counts.shape
-        if types != (torch.int64, torch.int32, 1, keys.shape):
-            raise ValueError("keys must be an int64 vector, and counts an int32 one of its length")
-        ordered, images = keys.numpy(), counts.numpy()
-        if (ordered[1:] <= ordered[:-1]).any() or ((images < 1) | (images > documents)).any():
-            raise ValueError("keys must ascend, and counts lie between 1 and the corpus's size")
-        self.table = FrequencyTable(keys, counts)
+        if keys.dtype != torch.int64 or keys.dim() != 1:
+            raise ValueError("keys must be an int64 vector")
+        if counts.dtype != torch.int32 or counts.shape != keys.shape:
+            raise ValueError("counts must be an int32 vector, with one count for each key")
+        if (keys.numpy()[1:] <= keys.numpy()[:-1]).any():
+            raise ValueError("keys must ascend")
+        if counts.numpy().min(initial=1) < 1 or counts.numpy().max(initial=1) > documents:
+            raise ValueError("counts must lie between 1 and the corpus's size")
+        self.table = FrequencyTable(keys, counts, adopt)
         self._hash: str | None = None
+        self._assumed_tokenizer: str | None = None
 
     @classmethod
     def build(
@@ -70,46 +87,79 @@ class Index:
             check_ids(tokens, "batches", bound.codebook_size if bound else ID_LIMIT)
             return tokens
 
-        return cls.from_counts(*count_blocks(map(checked, batches), n, scratch), n, bound)
+        return cls.from_counts(count_blocks(map(checked, batches), n, scratch), n, bound)
 
     @classmethod
-    def from_counts(
-        cls, keys: Tensor, counts: Tensor, documents: int, n: int, tokenizer: Tokenizer | None
-    ) -> Self:
-        check_corpus(documents)
-        binding = (tokenizer.hash, tokenizer.codebook_size) if tokenizer else (None, None)
-        return cls(keys, counts, n, documents, *binding)
+    def from_counts(cls, counted: Counts, n: int, tokenizer: Tokenizer | None) -> Self:
+        """The index of a corpus whose n×n blocks have been counted, bound to any `tokenizer`."""
+        check_corpus(counted.documents)
+        return cls(
+            counted.keys,
+            counted.counts,
+            n,
+            counted.documents,
+            tokenizer_hash=tokenizer.hash if tokenizer else None,
+            codebook_size=tokenizer.codebook_size if tokenizer else None,
+            adopt=True,
+        )
 
     @classmethod
-    def load(cls, path: PathLike) -> Self:
-        tensors, settings, digest = storage.load(path, "index", FORMAT_VERSION)
+    def load(cls, path: PathLike, *, mapped: bool = False) -> Self:
+        """Reads a file that `save` or `cige index build` wrote into memory.
+
+        A `mapped` index stays in its file, where processes share one copy of it. Nothing may then
+        write into that file; `save` and the commands put a new file in its place, which is safe.
+        """
+        stored = storage.load(path, "index", FORMAT_VERSION, mapped=mapped)
         try:
-            index = cls(tensors["keys"], tensors["counts"], **settings)
+            tensors = stored.tensors
+            index = cls(tensors["keys"], tensors["counts"], **stored.settings, adopt=True)
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is not a valid index: {error}") from error
-        index._hash = digest
+        index._hash = stored.digest
+        index._assumed_tokenizer = assumed_tokenizer(path)
         return index
 
     def save(self, path: PathLike) -> None:
-        storage.save(path, "index", FORMAT_VERSION, *self._contents())
+        """Writes the index to one file, atomically."""
+        notes = origin_notes(self._assumed_tokenizer)
+        storage.save(path, "index", FORMAT_VERSION, self._tensors(), self._settings(), notes)
+
+    @property
+    def shipped_tokenizer(self) -> str | None:
+        """The name of the shipped tokenizer that the index was built with, if it was."""
+        if self.tokenizer_hash is None:
+            return self._assumed_tokenizer
+        return loading.shipped_name(self.tokenizer_hash)
 
     @property
     def hash(self) -> str:
         """SHA-256 of the contents: the same for the same corpus, in any order."""
-        self._hash = self._hash or storage.digest(*self._contents())
+        self._hash = self._hash or storage.digest(self._tensors(), self._settings())
         return self._hash
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
-        if self.tokenizer_hash not in (None, tokenizer.hash):
-            raise ValueError(
-                f"the index was built with tokenizer {str(self.tokenizer_hash)[:12]}, not with "
-                f"tokenizer {tokenizer.hash[:12]}; make one for it with `cige index build`"
-            )
+        """Raises an error that says what to pass, if the index is of another tokenizer."""
+        if self.tokenizer_hash is None or self.tokenizer_hash == tokenizer.hash:
+            return
+        shipped = self.shipped_tokenizer
+        wanted = f'tokenizer="{shipped}" (--tokenizer {shipped})' if shipped else "that tokenizer"
+        given = loading.shipped_name(tokenizer.hash) or tokenizer.hash[:12]
+        raise ValueError(
+            f"the index was built with tokenizer {shipped or self.tokenizer_hash[:12]}, not with "
+            f"tokenizer {given}; pass {wanted}, or make a new index with `cige index build`"
+        )
 
     def __repr__(self) -> str:
         return f"Index(n={self.n}, documents={self.documents}, blocks={len(self.table.keys)})"
 
-    def _contents(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        names = "n", "documents", "tokenizer_hash", "codebook_size"
-        tensors = {"keys": self.table.keys, "counts": self.table.counts}
-        return tensors, {name: getattr(self, name) for name in names}
+    def _tensors(self) -> dict[str, Tensor]:
+        return {"keys": self.table.keys, "counts": self.table.counts}
+
+    def _settings(self) -> dict[str, int | str | None]:
+        return {
+            "n": self.n,
+            "documents": self.documents,
+            "tokenizer_hash": self.tokenizer_hash,
+            "codebook_size": self.codebook_size,
+        }

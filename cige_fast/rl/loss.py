@@ -1,22 +1,44 @@
 """A loss whose gradient estimates that of the expected CIGE. docs/rl.md compares the estimators."""
 
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
-from cige_fast.base.checks import FLOATS, as_integer, as_number, check_choice
-from cige_fast.data.images import Images, channels_first, resize
-from cige_fast.ops import patches
+from cige_fast.base.checks import FLOATS
+from cige_fast.base.scalars import as_integer, as_number, check_choice
+from cige_fast.data.images import Images, Size, channels_first
 from cige_fast.ops.credit import credit
 from cige_fast.ops.nearest import MAX_K
+from cige_fast.ops.patches import traced_unit
+from cige_fast.ops.resize import traced_resize
 from cige_fast.ops.score import PairOp, score
-from cige_fast.references import References, ReferencesLike
+from cige_fast.references import References, ReferencesLike, by_tile
 from cige_fast.reward import Reward
 from cige_fast.rl.policy import TokenPolicy
 from cige_fast.rl.recipes import MAX_SAMPLES, SAMPLES, TEMPERATURE, Baseline, Estimator
 from cige_fast.scoring import check_batch_sizes, has_nan, score_settings
 from cige_fast.tokenizers.protocol import Quantizer
+from cige_fast.tokenizers.tiles import Tiling
+
+
+class _Sampling(NamedTuple):
+    """The arguments of `reward_loss` that say how its gradient is estimated."""
+
+    estimator: Estimator
+    baseline: Baseline
+    samples: int
+    candidates: int
+    temperature: float
+    noise: float
+    generator: torch.Generator | None
+
+
+class _Estimate(NamedTuple):
+    """Each image's score, and a scalar whose gradient estimates that of the scores' sum."""
+
+    scores: Tensor
+    surrogate: Tensor
 
 
 def advantages(rewards: Tensor, baseline: Baseline) -> Tensor:
@@ -72,53 +94,56 @@ def reward_loss(
         raise ValueError("generated holds no images")
     if samples * (ours.count if baseline == "batch" else 1) < 2:
         raise ValueError(f"the {baseline} baseline needs another sample; pass samples=2 or more")
-    if estimator != "pixels" and not isinstance(reward.tokenizer, Quantizer):
-        raise ValueError(
-            f"estimator={estimator!r} needs a tokenizer with an encoder and a codebook, "
-            'and this one gives only ids; pass estimator="pixels"'
-        )
+    sampling = _Sampling(
+        estimator=estimator,
+        baseline=baseline,
+        samples=samples,
+        candidates=candidates,
+        temperature=temperature,
+        noise=noise,
+        generator=generator,
+    )
 
-    device, (low, high) = reward.device or generated.device, reward.value_range
+    device = reward.working_device(generated.device)
+    low, high = reward.value_range
     pixels = channels_first(generated, "generated").to(device)
     with torch.autocast(device.type, enabled=False):
-        unit = patches.reference(pixels, 1, low, high - low).permute(0, 3, 1, 2)
-        judge = _Judge(reward, theirs, device)
-        if estimator == "pixels":
-            scores, surrogate = _perturb_pixels(judge, unit, baseline, samples, noise, generator)
+        unit = traced_unit(pixels, low, high - low, reward.backend)
+        if reward.size == "native":
+            # From here on, each tile is an image of its own.
+            tiling = Tiling.of((unit.shape[2], unit.shape[3]), reward.tokenizer, reward.index.n)
+            unit = torch.stack(tiling.cut(unit), 1).flatten(0, 1)
+            tiles = by_tile(tiling, reward.tiled_references(theirs, device), range(ours.count))
+            judge = _Judge(reward, tiles, tiling.tile, device)
         else:
-            assert isinstance(tokenizer := reward.tokenizer, Quantizer)
-            latents = tokenizer.traced_latents(resize(unit, reward.size), reward.precision)
-            policy = TokenPolicy(
-                latents, tokenizer.codebook, candidates, temperature, reward.backend
-            )
-            scores = judge(score, policy.ids[:, 0].view(1, *policy.shape))
-            choices = policy.draw(samples, generator)
-            tokens = policy.tokens(choices)
-            rewards = (
-                judge(credit, tokens)
-                if estimator == "credit"
-                else judge(score, tokens)[..., None, None]
-            )
-            surrogate = policy.surrogate(choices, advantages(rewards, baseline))
+            judge = _Judge(reward, theirs, reward.size, device)
+        estimate = _perturb_pixels if estimator == "pixels" else _draw_tokens
+        scores, surrogate = estimate(judge, unit, sampling)
     if reward.check and has_nan(scores):
         reward.explain_nan(ours, theirs)
-    return ((surrogate.detach() - surrogate) / ours.count - scores.mean()).to(generated.device)
+    only_gradient = (surrogate.detach() - surrogate) / len(unit)
+    return (only_gradient - scores.mean()).to(generated.device)
 
 
 class _Judge:
     """Applies an op on pairs to [samples, B, H, W] tokens and each image's references."""
 
-    def __init__(self, reward: Reward, references: References, device: torch.device) -> None:
-        self.reward, self.references = reward, references
+    def __init__(
+        self, reward: Reward, references: References, size: Size, device: torch.device
+    ) -> None:
+        self.reward = reward
+        self.references = references
+        self.size = size  # at which images are encoded
         self.others = reward.reference_tokens(references, device)
 
     def __call__(self, op: PairOp, tokens: Tensor) -> Tensor:
-        reward, index, samples = self.reward, self.reward.index, len(tokens)
-        settings = score_settings(index, reward.beta, reward.tf)
+        reward = self.reward
+        samples = len(tokens)
+        settings = score_settings(reward.index, reward.beta, reward.tf)
 
         def on_pairs(ours: Tensor, theirs: Tensor) -> Tensor:
             theirs = theirs.view(len(ours), -1, *theirs.shape[-2:])
-            return op(ours, theirs, index.table, settings, reward.backend)
+            return op(ours, theirs, reward.index.table, settings, reward.backend)
 
         means = self.references.repeated(samples).average(
             on_pairs, tokens.flatten(0, 1), self.others.repeat(samples, 1, 1)
@@ -126,22 +151,46 @@ class _Judge:
         return means.unflatten(0, (samples, -1))
 
 
-def _perturb_pixels(
-    judge: _Judge,
-    unit: Tensor,
-    baseline: Baseline,
-    samples: int,
-    deviation: float,
-    generator: torch.Generator | None,
-) -> tuple[Tensor, Tensor]:
-    """The images' scores, and a surrogate for REINFORCE on Gaussian noise."""
-    reward, device = judge.reward, unit.device if generator is None else generator.device
-    noise = torch.randn(samples, *unit.shape, generator=generator, device=device).to(unit.device)
-    noisy = (unit.detach() + deviation * noise).clamp(0, 1)
+def _draw_tokens(judge: _Judge, unit: Tensor, sampling: _Sampling) -> _Estimate:
+    """REINFORCE on tokens that are drawn from each latent's nearest codes."""
+    reward = judge.reward
+    tokenizer = reward.tokenizer
+    if not isinstance(tokenizer, Quantizer):
+        raise ValueError(
+            f"estimator={sampling.estimator!r} needs a tokenizer with an encoder and a codebook, "
+            'and this one gives only ids; pass estimator="pixels"'
+        )
+    resized = traced_resize(unit, *judge.size)
+    latents = tokenizer.traced_latents(resized, reward.precision, reward.backend)
+    policy = TokenPolicy(
+        latents, tokenizer.codebook, sampling.candidates, sampling.temperature, reward.backend
+    )
+    scores = judge(score, policy.ids[:, 0].view(1, *policy.shape))
+    choices = policy.draw(sampling.samples, sampling.generator)
+    tokens = policy.tokens(choices)
+    if sampling.estimator == "credit":
+        rewards = judge(credit, tokens)
+    else:
+        rewards = judge(score, tokens)[..., None, None]
+    return _Estimate(scores[0], policy.surrogate(choices, advantages(rewards, sampling.baseline)))
+
+
+def _perturb_pixels(judge: _Judge, unit: Tensor, sampling: _Sampling) -> _Estimate:
+    """REINFORCE on Gaussian noise that is added to the pixels."""
+    reward = judge.reward
+    generator = sampling.generator
+    noise = torch.randn(
+        (sampling.samples, *unit.shape),
+        generator=generator,
+        dtype=torch.float32,
+        device=unit.device if generator is None else generator.device,
+    ).to(unit.device)
+    noisy = (unit.detach() + sampling.noise * noise).clamp(0, 1)
     images = Images(torch.cat([unit.detach()[None], noisy]).flatten(0, 1), "generated", (0, 1))
     tokens = reward.tokenizer.tokens(
-        images, reward.size, unit.device, reward.precision, reward.backend
+        [images], judge.size, unit.device, reward.precision, reward.backend
     )
-    scores = judge(score, tokens.unflatten(0, (samples + 1, -1)))
-    slopes = (advantages(scores[1:], baseline)[..., None, None, None] * noise).mean(0) / deviation
-    return scores[0], (unit * slopes).sum()
+    scores = judge(score, tokens.unflatten(0, (sampling.samples + 1, -1)))
+    weights = advantages(scores[1:], sampling.baseline)[..., None, None, None]
+    slopes = (weights * noise).mean(0) / sampling.noise
+    return _Estimate(scores[0], (unit * slopes).sum())

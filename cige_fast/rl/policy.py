@@ -12,7 +12,8 @@ def _vectors_and_spacing(codebook: Codebook, k: int, device: torch.device) -> tu
     """By id: each code, centred, and the squared distance to the last of its k nearest codes."""
 
     def make() -> tuple[Tensor, Tensor]:
-        vectors, spacing = torch.zeros(codebook.size, codebook.dim), torch.ones(codebook.size)
+        vectors = codebook.codes.new_zeros((codebook.size, codebook.dim), dtype=torch.float32)
+        spacing = vectors.new_ones(codebook.size)
         vectors[codebook.ids] = (codebook.codes - codebook.centre).float()
         distances = codebook.nearest(codebook.codes, k).squared_distances
         spacing[codebook.ids] = distances[:, -1].clamp_min(1e-30)
@@ -36,7 +37,8 @@ class TokenPolicy:
         temperature: float,
         backend: Backend,
     ) -> None:
-        k, self.shape = min(candidates, codebook.distinct), latents.shape[:-1]
+        k = min(candidates, codebook.distinct)
+        self.shape = latents.shape[:-1]
         self.latents = latents.reshape(-1, codebook.dim)
         self.ids, distances = codebook.nearest(self.latents, k, backend)
         if codebook.metric == "cosine":
@@ -48,7 +50,8 @@ class TokenPolicy:
     def draw(self, samples: int, generator: torch.Generator | None) -> Tensor:
         """[latents, samples] places among each latent's candidates."""
         device = self.ids.device if generator is None else generator.device
-        uniform = torch.rand(len(self.ids), samples, generator=generator, device=device)
+        shape = len(self.ids), samples
+        uniform = torch.rand(shape, generator=generator, dtype=torch.float32, device=device)
         edges = self.probabilities[:, :-1].cumsum(1)
         return torch.searchsorted(edges, uniform.to(edges.device), right=True)
 

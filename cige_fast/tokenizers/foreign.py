@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cige_fast.base import storage
-from cige_fast.base.checks import Array, as_floats, as_integer, check_choice
+from cige_fast.base.checks import Array, as_device, as_floats, as_integer, check_choice
 from cige_fast.base.numerics import Precision, fixed_numerics
 from cige_fast.data.images import Pixels, Range, Size, as_range
 from cige_fast.models.probe import check_repeatable
@@ -149,7 +149,9 @@ class EncoderTokenizer(ForeignTokenizer, Quantizer):
         """int64 [B, H', W'] for [B, 3, H, W] images in [0, 1]."""
         return self.codebook.lookup(self._latents(unit, precision), backend, check=False)
 
-    def traced_latents(self, unit: Tensor, precision: Precision) -> Tensor:
+    def traced_latents(
+        self, unit: Tensor, precision: Precision, backend: Backend = "auto"
+    ) -> Tensor:
         """float32 [B, H', W', D] for [B, 3, H, W] images in [0, 1], which autograd can follow."""
         return self._latents(unit, precision).float()
 
@@ -202,7 +204,7 @@ class FunctionTokenizer(ForeignTokenizer):
         if isinstance(function, nn.Module):
             function = FrozenModule(function)
         else:
-            self.device = torch.device(device)
+            self.device = as_device(device)
         super().__init__(function, input_range, size)
         self.codebook_size = as_integer(codebook_size, "codebook_size", 1, ID_LIMIT)
         ids = check_repeatable(self.ids, self.size, "the tokenizer").cpu()

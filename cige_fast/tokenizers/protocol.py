@@ -1,19 +1,32 @@
 """What every tokenizer is: pixels to latents to ids, around shared input handling."""
 
 import abc
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from cige_fast.base.checks import as_integer
-from cige_fast.base.numerics import Precision, check_precision
-from cige_fast.data.images import Images, ImagesLike, Pixels, Size, as_range
-from cige_fast.ops.backend import Backend, has_negative
+from cige_fast.base.checks import as_device
+from cige_fast.base.choices import Backend, Precision
+from cige_fast.base.numerics import check_precision
+from cige_fast.base.scalars import as_integer
+from cige_fast.data.images import (
+    Images,
+    ImagesLike,
+    Pixels,
+    Size,
+    as_range,
+    chunks_of,
+    concatenated,
+)
+from cige_fast.ops.backend import has_negative
 from cige_fast.ops.codebook import Codebook
 
-FILE, INDEX_FILE = "tokenizer.safetensors", "index.safetensors"  # in a tokenizer's folder
+# The files in a tokenizer's folder.
+FILE = "tokenizer.safetensors"
+INDEX_FILE = "index.safetensors"
 FORMAT_VERSION = 1
 MAX_SIDE = 4096
 
@@ -26,6 +39,7 @@ class Tokenizer(abc.ABC):
     size: Size  # what images are resized to, unless the caller picks another
     stride: int  # what a size must be a multiple of
     index_path: Path | None = None  # the index that came with it
+    runs_on_our_ops = False  # whether its encoder is made of this package's ops alone
 
     @abc.abstractmethod
     def encode(self, pixels: Pixels, precision: Precision, backend: Backend) -> Tensor:
@@ -43,18 +57,15 @@ class Tokenizer(abc.ABC):
         size: int | Size | None = None,
         precision: Precision = "fp32",
         backend: Backend = "auto",
-        device: torch.device | None = None,
+        device: torch.device | str | None = None,
     ) -> Tensor:
         """Images, in any form that `Reward` takes, to int64 ids [B, H, W] on their device."""
         check_precision(precision)
         batch = Images(images, "images", as_range(value_range))
-        tokens = self.tokens(batch, self.as_size(size), device or batch.device, precision, backend)
-        if has_negative(tokens):
-            batch.explain()
-            raise ValueError("the tokenizer's encoder gave NaN or infinity")
-        return tokens.to(batch.device)
+        where = batch.device if device is None else as_device(device)
+        return self.checked_tokens(batch, self.as_size(size), where, precision, backend)
 
-    def tokens(
+    def checked_tokens(
         self,
         images: Images,
         size: Size,
@@ -62,17 +73,33 @@ class Tokenizer(abc.ABC):
         precision: Precision,
         backend: Backend,
     ) -> Tensor:
-        """Like `encode`, for any number of images."""
-        if not images.count:
-            return torch.empty((0, *self.grid(size)), dtype=torch.int64, device=device)
-        parts = [
-            self.encode(part, precision, backend) for part in images.chunks(size, device, backend)
-        ]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        """Like `tokens`, but bad values are an error, and the ids go to the images' device."""
+        images.check_scale()
+        tokens = self.tokens([images], size, device, precision, backend)
+        if has_negative(tokens):
+            images.explain()
+            raise ValueError("the tokenizer's encoder gave NaN or infinity")
+        return tokens.to(images.device)
 
-    def encoding(self, size: Size, precision: Precision) -> str:
-        """Tokens compare only if they were made under the same encoding."""
-        return f"{self.hash}|{size[0]}x{size[1]}|{precision}"
+    def tokens(
+        self,
+        batches: Sequence[Images],
+        size: Size,
+        device: torch.device,
+        precision: Precision,
+        backend: Backend,
+    ) -> Tensor:
+        """Like `encode`, for the images of any number of batches in turn, on `device`."""
+        chunks = chunks_of(batches, size, device, backend)
+        parts = [self.encode(chunk, precision, backend) for chunk in chunks]
+        if not parts:
+            return torch.empty((0, *self.grid(size)), dtype=torch.int64, device=device)
+        return concatenated(parts)
+
+    def encoding(self, size: Size | Literal["native"], precision: Precision) -> str:
+        """Names how tokens were made. They compare only under the same encoding."""
+        sides = size if size == "native" else f"{size[0]}x{size[1]}"
+        return f"{self.hash}|{sides}|{precision}"
 
     def as_size(self, size: Any) -> Size:
         """A `size` argument as (height, width)."""
@@ -93,5 +120,7 @@ class Quantizer(Tokenizer):
     codebook: Codebook
 
     @abc.abstractmethod
-    def traced_latents(self, unit: Tensor, precision: Precision) -> Tensor:
+    def traced_latents(
+        self, unit: Tensor, precision: Precision, backend: Backend = "auto"
+    ) -> Tensor:
         """float32 [B, H', W', D] for [B, 3, H, W] images in [0, 1], which autograd can follow."""

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from cige_fast.base import storage
-from cige_fast.base.numerics import Precision, fixed_numerics
+from cige_fast.base.choices import Backend, Precision
 from cige_fast.data.images import Pixels, Size
-from cige_fast.ops.backend import Backend
 from cige_fast.ops.codebook import Codebook
 from cige_fast.ops.conv import Layer
 from cige_fast.ops.patches import as_patches
@@ -36,8 +35,11 @@ def _check_weights(weights: Mapping[str, Tensor]) -> None:
 
 
 class VQVAE(Quantizer):
+    """The paper's kind of tokenizer, whose tokens follow local colour and structure."""
+
     size = (256, 256)
     stride = 8
+    runs_on_our_ops = True
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         _check_weights(weights)
@@ -61,6 +63,7 @@ class VQVAE(Quantizer):
         return size[0] // self.stride, size[1] // self.stride
 
     def save(self, folder: storage.PathLike) -> None:
+        """Writes the tokenizer's file into a folder."""
         storage.save(Path(folder) / FILE, "tokenizer", FORMAT_VERSION, self.weights, {})
 
     def latents(
@@ -72,12 +75,13 @@ class VQVAE(Quantizer):
             values = layer(values, precision, backend)
         return values
 
-    def traced_latents(self, unit: Tensor, precision: Precision) -> Tensor:
+    def traced_latents(
+        self, unit: Tensor, precision: Precision, backend: Backend = "auto"
+    ) -> Tensor:
         values = as_patches(unit, PATCH)
-        with fixed_numerics(unit.device, precision):
-            for layer in self.layers:
-                values = layer.traced(values)
-        return values.float()
+        for layer in self.layers:
+            values = layer.traced(values, precision, backend)
+        return values
 
     def encode(self, pixels: Pixels, precision: Precision, backend: Backend) -> Tensor:
         return self.codebook.lookup(self.latents(pixels, precision, backend), backend, check=False)
