@@ -3,26 +3,29 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, get_args
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from cige_fast.base.choices import Backend, TermFrequency
 from cige_fast.data import damage
 from cige_fast.data.batches import one_pass
 from cige_fast.data.sources import Item
 from cige_fast.index import Index
 from cige_fast.metrics.features import check_count
-from cige_fast.ops.score import FORMS, match_threshold
+from cige_fast.ops.score import match_threshold
 from cige_fast.report import figures
-from cige_fast.report.tables import markdown
 from cige_fast.reward import Reward
 from cige_fast.scoring import score_tokens
-from cige_fast.studies.common import squares
-from cige_fast.studies.disturbance import DISTURBANCES
+from cige_fast.studies.common import DISTURBANCES, GRADED, Results, Table, disturbed, squares
 
-SIZES, BETAS = (1, 2, 3), (0.0, 0.25, 0.5, 0.75)
-GRADED = "Gaussian noise", "Gaussian blur", "salt and pepper"
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+BLOCK_SIDES = 1, 2, 3
+BETAS = 0.0, 0.25, 0.5, 0.75
 COLUMNS = {
     "zero": "scores of 0 at 10% salt and pepper",
     "ordering": "stronger damage scores lower",
@@ -31,82 +34,115 @@ COLUMNS = {
     "blurred": "blur, σ = 4",
     "flat": "flat colour",
 }
+_SHARES = "zero", "ordering"  # the other columns are mean scores
+_LINE_STYLES = {"count": "o-", "log": "s--", "binary": "^:"}
+
+# The tokens of all the photos: "clean", "boxed", "flat", or under a disturbance at a level.
+_Copies = Mapping[str | tuple[str, float], Tensor]
 
 
 def measure(
-    photos: Sequence[Item], corpus: Sequence[Item] | None, reward: Reward, seed: int
-) -> dict[str, Any]:
-    """With a corpus, an index is built for each n; without, the reward's own is used."""
+    photos: Sequence[Item], reward: Reward, *, corpus: Sequence[Item] | None = None, seed: int = 0
+) -> Results:
+    """A row for each setting. A corpus gives an index for each n, in place of the reward's own."""
     check_count(len(photos), "the set of photos")
     indexes = [reward.index]
     if corpus:
         grids = one_pass(corpus, {"tokens": reward.tokenize}, "corpus")["tokens"]
-        indexes = [Index.build(grids, n, reward.tokenizer) for n in SIZES]
-    rng, parts = np.random.default_rng(seed), defaultdict[Any, list](list)
-    for batch in squares(photos, "damaging"):
-        copies: dict[Any, np.ndarray] = {
-            "clean": batch,
-            "boxed": damage.letterbox(batch),
-            "flat": damage.flat(batch),
-        }
-        for name in GRADED:
-            (disturb, levels), same = DISTURBANCES[name], int(rng.integers(2**62))
-            copies |= {
-                (name, step): disturb(batch, level, same) for step, level in enumerate(levels)
-            }
-        for key, images in copies.items():
-            parts[key].append(reward.tokenize(images))
-    tokens = {key: torch.cat(some) for key, some in parts.items()}
+        indexes = [Index.build(grids, n, reward.tokenizer) for n in BLOCK_SIDES]
+    rng = np.random.default_rng(seed)
+    copies = _copies(photos, reward, rng)
     order = torch.from_numpy(rng.permutation(len(photos)))  # neighbours in a folder may be related
-
-    def row(index: Index, beta: float, tf: Any) -> dict[str, float]:
-        def scores(ours: torch.Tensor, theirs: torch.Tensor = tokens["clean"]) -> torch.Tensor:
-            return score_tokens(ours, theirs, index, beta, tf, reward.backend)
-
-        graded = {
-            name: torch.stack(
-                [scores(tokens[key]) for key in ("clean", *((name, i) for i in range(3)))]
-            )
-            for name in GRADED
-        }
-        values = {
-            "zero": graded["salt and pepper"][1] == 0,
-            "ordering": torch.cat([steps.diff(dim=0) < 0 for steps in graded.values()]),
-            "unrelated": scores(tokens["clean"][order], tokens["clean"][order.roll(1)]),
-            "letterboxed": scores(tokens["boxed"][order], tokens["boxed"][order.roll(1)]),
-            "blurred": graded["Gaussian blur"][3],
-            "flat": scores(tokens["flat"]),
-        }
-        return {name: float(value.double().mean()) for name, value in values.items()}
-
     rows = []
-    for index, tf in itertools.product(indexes, FORMS):
-        betas = {match_threshold(beta, index.n): beta for beta in reversed(BETAS)}
-        for threshold, beta in sorted(betas.items()):
-            rows.append(
-                {"n": index.n, "beta": beta, "equal": threshold, "tf": tf, **row(index, beta, tf)}
-            )
+    for index, tf in itertools.product(indexes, get_args(TermFrequency)):
+        for equal, beta in _distinct_betas(index.n).items():
+            found = _figures(copies, order, index, beta=beta, tf=tf, backend=reward.backend)
+            rows.append({"n": index.n, "beta": beta, "equal": equal, "tf": tf, **found})
     return {"count": len(photos), "corpus": indexes[0].documents, "rows": rows}
 
 
-def table(results: Mapping[str, Any]) -> str:
-    def cells(row: Mapping[str, Any]) -> list[Any]:
-        values = (
-            f"{row[name]:.1%}" if name in ("zero", "ordering") else f"{row[name]:.3f}"
-            for name in COLUMNS
-        )
-        return [row["n"], row["beta"], row["tf"], *values]
+def _copies(photos: Sequence[Item], reward: Reward, rng: np.random.Generator) -> _Copies:
+    batches: dict[str | tuple[str, float], list[Tensor]] = defaultdict(list)
+    for batch in squares(photos, "damaging"):
+        batches["clean"].append(reward.tokenize(batch))
+        batches["boxed"].append(reward.tokenize(damage.letterbox(batch)))
+        batches["flat"].append(reward.tokenize(damage.flat(batch)))
+        for name in GRADED:
+            levels = DISTURBANCES[name].levels
+            for level, copies in zip(levels, disturbed(batch, name, rng), strict=True):
+                batches[name, level].append(reward.tokenize(copies))
+    return {key: torch.cat(parts) for key, parts in batches.items()}
 
-    return markdown(["n", "β", "tf", *COLUMNS.values()], map(cells, results["rows"]))
+
+def _distinct_betas(n: int) -> dict[int, float]:
+    """For each number of equal tokens that a match can need, the least β that asks for it."""
+    betas: dict[int, float] = {}
+    for beta in BETAS:
+        betas.setdefault(match_threshold(beta, n), beta)
+    return betas
 
 
-def draw(results: Mapping[str, Any]) -> Any:
+def _figures(
+    copies: _Copies,
+    order: Tensor,
+    index: Index,
+    *,
+    beta: float,
+    tf: TermFrequency,
+    backend: Backend,
+) -> dict[str, float]:
+    """The value of each of COLUMNS under one setting. Neighbours in `order` are unrelated."""
+
+    def scores(generated: Tensor, reference: Tensor) -> Tensor:
+        return score_tokens(generated, reference, index, beta=beta, tf=tf, backend=backend)
+
+    def unrelated(tokens: Tensor) -> Tensor:
+        return scores(tokens[order], tokens[order.roll(1)])
+
+    damaged = {
+        key: scores(tokens, copies["clean"]) for key, tokens in copies.items() if key != "boxed"
+    }
+    falls = []
+    for name in GRADED:
+        series = [damaged["clean"], *(damaged[name, level] for level in DISTURBANCES[name].levels)]
+        falls.append(torch.stack(series).diff(dim=0) < 0)
+    values = {
+        "zero": damaged["salt and pepper", 0.1] == 0,
+        "ordering": torch.cat(falls),
+        "unrelated": unrelated(copies["clean"]),
+        "letterboxed": unrelated(copies["boxed"]),
+        "blurred": damaged["Gaussian blur", 4],
+        "flat": damaged["flat"],
+    }
+    return {name: float(value.double().mean()) for name, value in values.items()}
+
+
+def table(results: Results) -> Table:
+    """What `measure` found, with a row for each setting."""
+    rows = []
+    for row in results["rows"]:
+        cells = (format(row[name], ".1%" if name in _SHARES else ".3f") for name in COLUMNS)
+        rows.append([row["n"], row["beta"], row["tf"], *cells])
+    return Table(["n", "β", "tf", *COLUMNS.values()], rows)
+
+
+def draw(results: Results) -> "Figure":
+    """A panel for each column against β, with a line for each n and term frequency."""
+    lines = defaultdict(list)
+    for row in results["rows"]:
+        lines[row["n"], row["tf"]].append(row)
     figure, grid = figures.panels(2, 3, "metrics", 3.4)
     for axes, (name, title) in zip(grid.flat, COLUMNS.items(), strict=True):
-        for (n, tf), group in itertools.groupby(results["rows"], lambda row: (row["n"], row["tf"])):
-            points = zip(*((row["beta"], row[name]) for row in group), strict=True)
-            style = ("o-", "s--", "^:")[FORMS.index(tf)]
-            axes.plot(*points, style, color=f"C{n - 1}", markersize=4, label=f"n = {n}, {tf}")
+        for (n, tf), rows in lines.items():
+            axes.plot(
+                [row["beta"] for row in rows],
+                [row[name] for row in rows],
+                _LINE_STYLES[tf],
+                color=f"C{n - 1}",
+                markersize=4,
+                label=f"n = {n}, {tf}",
+            )
         axes.set(title=title, xlabel="β", xticks=BETAS)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", fontsize=8)
+    handles, labels = grid[0, 0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside right center", fontsize=8)
     return figure
