@@ -176,22 +176,8 @@ def test_fit(photos, tmp_path, monkeypatch):
     (tmp_path / "photos").mkdir()
     for number, photo in enumerate(photos):
         Image.fromarray(photo).save(f"photos/{number}.png")
-    assert (
-        main(
-            [
-                "tokenizer",
-                "fit",
-                "photos",
-                "-o",
-                "mine",
-                "--backbone",
-                "dino",
-                "--codebook-size",
-                "32",
-            ]
-        )
-        == 0
-    )
+    options = "--backbone", "dino", "--codebook-size", "32"
+    assert main(["tokenizer", "fit", "photos", "-o", "mine", *options]) == 0
     shutil.rmtree("dino")
     reward, pixels = cige.Reward("mine"), torch.rand(2, 3, 224, 224)
     features = model(

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cige_fast.base import storage
-from cige_fast.base.checks import Array, as_device, as_floats, as_integer, check_choice
-from cige_fast.base.numerics import Precision, fixed_numerics
+from cige_fast.base.checks import Array, as_device, as_floats
+from cige_fast.base.choices import Backend, Precision
+from cige_fast.base.numerics import fixed_numerics
+from cige_fast.base.scalars import as_integer, check_choice
 from cige_fast.data.images import Pixels, Range, Size, as_range
 from cige_fast.models.probe import check_repeatable
-from cige_fast.ops.backend import Backend, Prepared
+from cige_fast.ops.backend import Prepared
 from cige_fast.ops.codebook import Codebook
 from cige_fast.ops.tokens import ID_LIMIT, as_tokens, check_ids
 from cige_fast.tokenizers.protocol import MAX_SIDE, Quantizer, Tokenizer

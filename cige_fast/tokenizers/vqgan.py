@@ -5,8 +5,8 @@ from typing import Any, get_args
 
 from torch import Tensor, nn
 
-from cige_fast.base.checks import check_choice
 from cige_fast.base.extras import require
+from cige_fast.base.scalars import check_choice
 from cige_fast.data.images import Range, Size, as_range
 from cige_fast.models import pretrained
 from cige_fast.tokenizers.foreign import EncoderTokenizer, Metric

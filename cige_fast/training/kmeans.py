@@ -9,8 +9,8 @@ from torch.nn import functional as F
 from tqdm import tqdm, trange
 
 from cige_fast.base import storage
-from cige_fast.base.checks import as_integer
 from cige_fast.base.numerics import fixed_numerics
+from cige_fast.base.scalars import as_integer
 from cige_fast.data.images import ImageLike, Images
 from cige_fast.models import pretrained
 from cige_fast.models.probe import check_repeatable
