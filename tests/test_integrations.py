@@ -1,9 +1,10 @@
+import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 import cige_fast as cige
 from cige_fast.data import damage
@@ -65,40 +66,90 @@ def test_verl(bank, images, expected):
     assert type(score) is float and score == expected[1]
 
 
-def test_trl_on_pictures(bank, photos, expected):
-    pictures = [Image.fromarray(picture) for picture in damage.blur(photos, 2)]
-    chats = [
-        [
-            {"role": "system", "content": "Draw."},
-            {"role": "user", "content": [{"type": "text", "text": prompt}]},
-        ]
-        for prompt in PROMPTS
-    ]
-    reward_func = trainers.trl(bank)
-    assert reward_func.__name__ == "cige"
-    for prompts in list(PROMPTS), chats:
-        assert (
-            reward_func(prompts=prompts, completions=[""] * 4, images=pictures, trainer_state=None)
-            == expected
-        )
-    assert (
-        trainers.trl(bank, key="name")(prompts=[""] * 4, images=pictures, name=PROMPTS) == expected
-    )
+def test_adapters_pickle(bank, reward, images, expected):
+    def sent(adapter):
+        return pickle.loads(pickle.dumps(adapter))
+
+    factory = sent(trainers.flow_grpo(bank))
+    assert "device" in factory.__code__.co_varnames
+    for adapter in trainers.ddpo(bank), factory("cpu"):
+        assert sent(adapter)(images, PROMPTS, [{}] * 4)[0].tolist() == expected
+    assert sent(trainers.rlcm(bank, reward))(images, PROMPTS).tolist() == expected
+    assert sent(trainers.verl(bank, key="id"))("", images[1], "", {"id": "a cat"}) == expected[1]
+    on_tokens = sent(trainers.trl_tokens(bank, reward.index))
+    completions = reward.tokenize(images).flatten(1)
+    assert on_tokens(prompts=PROMPTS, completion_ids=completions) == expected
+    assert on_tokens.__name__ == "cige"
 
 
-def test_trl_on_token_ids(bank, reward, images, expected):
-    completions = [[*ids, 2] for ids in (reward.tokenize(images).flatten(1) + 50_000).tolist()]
-    reward_func = trainers.trl_tokens(bank, reward.index, first_id=50_000, end_id=2)
-    assert (
-        reward_func(prompts=list(PROMPTS), completions=[""] * 4, completion_ids=completions)
-        == expected
-    )
-    with pytest.raises(ValueError, match="1025 ids"):
-        trainers.trl_tokens(bank, reward.index)(prompts=PROMPTS, completion_ids=completions)
-    with pytest.raises(ValueError, match="out of range"):
-        trainers.trl_tokens(bank, reward.index, end_id=2)(
-            prompts=PROMPTS, completion_ids=completions
-        )
+@pytest.mark.parametrize(
+    "name, options",
+    [("vqvae", {}), ("vqvae", {"size": (64, 96), "precision": "bf16"}), (None, {"size": 64})],
+)
+def test_a_bank_brings_its_shipped_tokenizer(photos, images, name, options):
+    bank = cige.Bank.build(dict(zip(PROMPTS, photos, strict=True)), name, **options)
+    expected = cige.Reward(name, tf="log", **options)(images, photos).tolist()
+    assert trainers.rlcm(bank)(images, PROMPTS).tolist() == expected
+    assert trainers.flow_grpo(bank)("cpu")(images, PROMPTS, {})[0].tolist() == expected
+
+
+def test_a_bank_of_another_tokenizer_is_refused_before_training(bank, reward):
+    foreign = cige.Bank(["a"], torch.zeros(1, 32, 32, dtype=torch.int64), "0123|256x256|fp32")
+    with pytest.raises(ValueError, match="pass reward="):
+        trainers.flow_grpo(foreign)
+    with pytest.raises(ValueError, match="different tokenizers"):
+        trainers.trl_tokens(foreign, reward.index)
+    with pytest.raises(ValueError, match="bank was made with"):
+        trainers.ddpo(bank, cige.Reward(size=64))
+
+
+def test_a_worker_thread_uses_the_gpu_of_the_thread_that_made_the_adapter(
+    bank, images, monkeypatch
+):
+    def current_device():
+        return 3 if threading.current_thread() is threading.main_thread() else 0
+
+    def record_device(reward, generated, reference):
+        devices.append(reward.device)
+        return torch.zeros(len(generated))
+
+    devices = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", current_device)
+    monkeypatch.setattr(cige.Reward, "__call__", record_device)
+    adapters = trainers.flow_grpo(bank)("cuda"), trainers.ddpo(bank, cige.Reward(device="cuda"))
+    with ThreadPoolExecutor(1) as executor:
+        for adapter in adapters:
+            executor.submit(adapter, images, PROMPTS, [{}] * 4).result()
+    assert devices == [torch.device("cuda", 3)] * 2
+
+
+def test_torchmetrics_keeps_its_sums_under_set_dtype(reward, images, photos, expected):
+    from cige_fast.integrations.torchmetrics import CIGE
+
+    metric = CIGE(reward)
+    for sample, dtype in enumerate([torch.float16, torch.bfloat16, torch.float64, torch.float32]):
+        metric.set_dtype(dtype).to(dtype)
+        metric.update(images[sample : sample + 1], photos[sample : sample + 1])
+    assert metric.compute() == pytest.approx(np.mean(expected), abs=1e-7)
+
+
+def test_torchmetrics_takes_its_neighbours_keywords_and_the_rewards_options(reward, images):
+    from torchmetrics import MeanSquaredError, MetricCollection
+
+    from cige_fast.integrations.torchmetrics import CIGE
+
+    options = {"value_range": (-1, 1), "size": 64, "beta": 0.5}
+    preds = images.contiguous() * 2 - 1
+    target = preds.roll(9, 3)
+    metrics = MetricCollection([CIGE(**options, sync_on_compute=False), MeanSquaredError()])
+    result = metrics(preds=preds, target=target)
+    assert result["CIGE"] == pytest.approx(float(cige.Reward(**options)(preds, target).mean()))
+    assert not metrics["CIGE"].sync_on_compute
+    with pytest.raises(ValueError, match="not both"):
+        CIGE(reward, beta=0.5)
+    with pytest.raises(ValueError, match="bta"):
+        CIGE(bta=0.5)
 
 
 def test_torchmetrics_collection(reward, images, photos, expected):

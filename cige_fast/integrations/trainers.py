@@ -1,138 +1,72 @@
-"""Plain, thread-safe reward functions in the form that each RL trainer calls.
+"""Reward functions in the form that each RL trainer calls. They are thread-safe, and pickle.
 
-Each takes a `Bank` or its file, and optionally the `Reward` to score with. A sample's references
-are those under its prompt or, with `key`, under that field of its metadata. Those that score
-pictures take a `physical.Scorer` in place of the bank too, which needs no references.
+Those that score pictures take:
+    bank: a `Bank` or its file; or a `physical.Scorer`, which needs no references.
+    reward: what scores against the bank. By default it has the shipped tokenizer, the size and
+        the precision that the bank was made with.
+    key: the field of a sample's metadata that holds its key in the bank; by default its prompt.
 """
 
-import functools
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cige_fast.bank import Bank
+from cige_fast.bank import Bank, Key
+from cige_fast.base.choices import Backend, TermFrequency
 from cige_fast.base.storage import PathLike
-from cige_fast.data.images import ImagesLike
+from cige_fast.data.images import ImageLike, ImagesLike
 from cige_fast.index import Index
+from cige_fast.integrations.completions import CompletionReader, Ids
+from cige_fast.ops.backend import check_backend
 from cige_fast.physical import Scorer
 from cige_fast.reward import Reward
-from cige_fast.scoring import score_tokens
+from cige_fast.scoring import check_batch_sizes, score_settings, score_tokens
 
 Source = Bank | PathLike | Scorer
+Record = Mapping[str, Any]  # a sample's metadata, or a message of a conversation
+Prompt = str | list[Record]
+DDPOFunction = Callable[[ImagesLike, Sequence[str], Sequence[Record]], tuple[np.ndarray, dict]]
 
 
-def _opened(bank: Bank | PathLike) -> Bank:
-    return bank if isinstance(bank, Bank) else Bank.load(bank)
+class VerlFunction(Protocol):
+    """What verl-omni's visual reward manager calls for each sample."""
+
+    def __call__(
+        self,
+        data_source: str,
+        solution_image: ImageLike,
+        ground_truth: Key,
+        extra_info: Record | None = None,
+        **unused: object,
+    ) -> float: ...
 
 
-def _scoring(source: Source, reward: Reward | None) -> Callable[[Any, Callable[[], Any]], Tensor]:
-    """Scores images, and asks for their keys if it needs them."""
-    if isinstance(source, Scorer):
-        if reward is not None:
-            raise ValueError("reward is for a bank, and a Scorer takes none")
-        return lambda images, _: source(images)
-    references, score = _opened(source), reward or Reward()
-    return lambda images, keys: score(images, references[keys()])
-
-
-def _field(record: Mapping[str, Any], key: str) -> Any:
-    if key not in record:
-        raise ValueError(f"key={key!r} is not among the trainer's fields {sorted(record)}")
-    return record[key]
-
-
-def ddpo(
-    bank: Source, reward: Reward | None = None, key: str | None = None
-) -> Callable[..., tuple[np.ndarray, dict]]:
+def ddpo(bank: Source, reward: Reward | None = None, key: str | None = None) -> DDPOFunction:
     """For ddpo-pytorch: `(images, prompts, metadata) -> (scores, {})`."""
-    score = _scoring(bank, reward)
-
-    def cige(
-        images: Any, prompts: Sequence[str], metadata: Sequence[Mapping[str, Any]]
-    ) -> tuple[np.ndarray, dict]:
-        scores = score(
-            images, lambda: prompts if key is None else [_field(one, key) for one in metadata]
-        )
-        return scores.numpy(force=True), {}
-
-    return cige
+    return _PictureAdapter(bank, reward, key).ddpo
 
 
 def flow_grpo(
     bank: Source, reward: Reward | None = None, key: str | None = None
-) -> Callable[..., Any]:
+) -> Callable[[torch.device | str], DDPOFunction]:
     """For flow_grpo and DiffusionNFT: a factory for their table of rewards."""
-
-    def factory(
-        device: torch.device | str,
-    ) -> Callable[..., Any]:  # they look for this argument's name
-        return ddpo(
-            bank, reward if isinstance(bank, Scorer) else reward or Reward(device=device), key
-        )
-
-    return factory
+    return _PictureAdapter(bank, reward, key).flow_grpo
 
 
 def rlcm(
     bank: Source, reward: Reward | None = None
 ) -> Callable[[ImagesLike, Sequence[str]], Tensor]:
     """For RLCM: `(images, prompts) -> tensor`."""
-    score = _scoring(bank, reward)
-
-    def cige(images: ImagesLike, prompts: Sequence[str]) -> Tensor:
-        return score(images, lambda: prompts)
-
-    return cige
+    return _PictureAdapter(bank, reward, key=None).rlcm
 
 
-def verl(
-    bank: Source, reward: Reward | None = None, key: str | None = None
-) -> Callable[..., float]:
-    """For verl's visual reward manager. The key is `ground_truth`, or `key` of `extra_info`."""
-    score = _scoring(bank, reward)
-
-    def compute_score(
-        data_source: Any,
-        solution_image: Any,
-        ground_truth: Any,
-        extra_info: Mapping[str, Any] | None = None,
-        **_: Any,
-    ) -> float:
-        def keys() -> list[Any]:
-            return [ground_truth if key is None else _field(extra_info or {}, key)]
-
-        return float(score([solution_image], keys))
-
-    return compute_score
-
-
-def _prompt_text(prompt: Any) -> Any:
-    """Of a conversation, the text of the user's last message."""
-    if not isinstance(prompt, list):
-        return prompt
-    content = [message["content"] for message in prompt if message["role"] == "user"][-1]
-    return (
-        content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
-    )
-
-
-def trl(
-    bank: Source, reward: Reward | None = None, key: str | None = None
-) -> Callable[..., list[float]]:
-    """For TRL-style GRPO on pictures: `(prompts=, images=, **columns) -> list`."""
-    score = _scoring(bank, reward)
-
-    def cige(prompts: Sequence[Any], images: Any = None, **columns: Any) -> list[float]:
-        if images is None:
-            raise ValueError(
-                "the trainer passed no images; to score completion_ids, use trl_tokens"
-            )
-        return score(images, lambda: _trl_keys(prompts, columns, key)).tolist()
-
-    return cige
+def verl(bank: Source, reward: Reward | None = None, key: str | None = None) -> VerlFunction:
+    """For verl-omni, not verl. The key is `ground_truth`, or the field `key` of `extra_info`."""
+    return _PictureAdapter(bank, reward, key).verl
 
 
 def trl_tokens(
@@ -141,47 +75,200 @@ def trl_tokens(
     key: str | None = None,
     *,
     first_id: int = 0,
-    end_id: int | None = None,
-    **settings: Any,
-) -> Callable[..., list[float]]:
-    """For a model that emits image tokens: `(prompts=, completion_ids=, **columns) -> list`.
+    end_id: int | Sequence[int] | None = None,
+    row_end_id: int | None = None,
+    codebook_size: int | None = None,
+    patience: int | None = 1024,
+    beta: float = 0.25,
+    tf: TermFrequency = "log",
+    backend: Backend = "auto",
+) -> "TokenReward":
+    """For TRL's `GRPOTrainer`, on a model that emits image tokens. It needs no encoder.
 
-    It needs no encoder. Code 0 is `first_id` in the model's vocabulary, and a closing `end_id` is
-    dropped. `settings` are `score_tokens`'s.
+    A completion that is not a whole grid, as after an early end or with a text token in it, gets
+    the lowest reward, 0.
+
+    Args:
+        bank: the references, as the model's own tokenizer encodes them, or their file.
+        index: an index of that tokenizer, or its file.
+        key: the data set's column that holds each sample's key in the bank; by default its prompt.
+        first_id: the id of code 0 in the model's vocabulary.
+        end_id: the id, or the ids, that may follow a grid.
+        row_end_id: the id that follows each row of a grid, and is optional after the last.
+        codebook_size: how many codes there are; by default, as many as the index records.
+        patience: after so many completions without a single grid, the reward raises an error.
+            With None it only warns.
+        beta: as in `Reward`.
+        tf: as in `Reward`.
+        backend: as in `Reward`.
     """
-    references = _opened(bank)
-    corpus = index if isinstance(index, Index) else Index.load(index)
-    if (
-        corpus.tokenizer_hash
-        and references.encoding
-        and not references.encoding.startswith(corpus.tokenizer_hash)
-    ):
-        raise ValueError("the bank and the index were built with different tokenizers")
-    height, width = references.tokens.shape[1:]
-    score = functools.partial(score_tokens, index=corpus, **settings)
-
-    def grid(completion: Any) -> np.ndarray:
-        ids = (
-            completion.numpy(force=True)
-            if isinstance(completion, Tensor)
-            else np.asarray(completion)
+    bank = _opened(bank)
+    if not isinstance(index, Index):
+        index = Index.load(index)
+    if bank.encoding and not bank.encoding.startswith(index.tokenizer_hash or ""):
+        raise ValueError(
+            "the bank and the index were built with different tokenizers; pass an index of the "
+            "bank's tokenizer, which `cige index build` makes"
         )
-        ids = ids[:-1] if len(ids) and ids[-1] == end_id else ids
-        if ids.shape != (height * width,):
-            raise ValueError(
-                f"a completion has {ids.size} ids, and the bank's grids {height}x{width}; "
-                "does it close with an end_id?"
+    reader = CompletionReader(
+        grid=(bank.tokens.shape[1], bank.tokens.shape[2]),
+        first_id=first_id,
+        end_id=end_id,
+        row_end_id=row_end_id,
+        codebook_size=index.id_limit if codebook_size is None else codebook_size,
+        patience=patience,
+    )
+    if reader.codebook_size > index.id_limit:
+        raise ValueError(f"codebook_size is {codebook_size}, but the index has {index.id_limit}")
+    return TokenReward(bank, index, reader, key=key, beta=beta, tf=tf, backend=backend)
+
+
+class TokenReward:
+    """A reward function of TRL, as `trl_tokens` makes it."""
+
+    def __init__(
+        self,
+        bank: Bank,
+        index: Index,
+        reader: CompletionReader,
+        *,
+        key: str | None,
+        beta: float,
+        tf: TermFrequency,
+        backend: Backend,
+    ) -> None:
+        # A wrong setting is an error now, and not after the first round of generation.
+        score_settings(index, beta, tf)
+        check_backend(backend)
+        self.__name__ = "cige"  # what TRL logs the reward as
+        self.bank = bank
+        self.index = index
+        self.reader = reader
+        self.key = key
+        self.beta = beta
+        self.tf = tf
+        self.backend = backend
+
+    def __call__(
+        self,
+        prompts: Sequence[Prompt],
+        completion_ids: Sequence[Ids],
+        log_metric: Callable[[str, float], None] | None = None,
+        **columns: Any,
+    ) -> list[float]:
+        """Each completion's reward. The share that are grids is logged as "cige/valid"."""
+        if self.key is None:
+            keys = [_prompt_text(prompt) for prompt in prompts]
+        else:
+            keys = _field(columns, self.key)
+        references = self.bank[keys]
+        check_batch_sizes(len(completion_ids), references.samples)
+        grids, valid = self.reader.read(completion_ids)
+        if log_metric is not None and len(valid):
+            log_metric("cige/valid", int(valid.sum()) / len(valid))
+        scores = references.average(self._score, grids, torch.as_tensor(references.items))
+        return scores.masked_fill(~valid, 0).tolist()
+
+    def _score(self, grids: Tensor, references: Tensor) -> Tensor:
+        return score_tokens(grids, references, self.index, self.beta, self.tf, self.backend)
+
+
+class _PictureAdapter:
+    """Each trainer gets one of its methods, as a bound method pickles and a closure does not."""
+
+    def __init__(self, source: Source, reward: Reward | None, key: str | None) -> None:
+        self.key = key
+        self.follows_trainer = reward is None  # whether the trainer may choose the device
+        self.judge: Scorer | _BankJudge
+        if isinstance(source, Scorer):
+            if reward is not None:
+                raise ValueError("reward is for a bank, and a Scorer takes none")
+            source.check_informative()
+            self.judge = source
+        else:
+            self.judge = _BankJudge(_opened(source), reward)
+
+    def ddpo(
+        self, images: ImagesLike, prompts: Sequence[str], metadata: Sequence[Record]
+    ) -> tuple[np.ndarray, dict]:
+        return self._score(images, prompts, metadata).numpy(force=True), {}
+
+    def flow_grpo(self, device: torch.device | str) -> DDPOFunction:
+        # The trainers pass their device only if they find this argument's name in `__code__`.
+        adapter = copy.copy(self)
+        if self.follows_trainer and isinstance(self.judge, _BankJudge):
+            adapter.judge = _BankJudge(self.judge.bank, reward=None, device=device)
+        return adapter.ddpo
+
+    def rlcm(self, images: ImagesLike, prompts: Sequence[str]) -> Tensor:
+        return self._score(images, prompts, metadata=[])
+
+    def verl(
+        self,
+        data_source: str,
+        solution_image: ImageLike,
+        ground_truth: Key,
+        extra_info: Record | None = None,
+        **unused: object,
+    ) -> float:
+        return float(self._score([solution_image], [ground_truth], [extra_info or {}]))
+
+    def _score(
+        self, images: ImagesLike, prompts: Sequence[Key], metadata: Sequence[Record]
+    ) -> Tensor:
+        if isinstance(self.judge, Scorer):
+            return self.judge(images)
+        if self.key is None:
+            return self.judge(images, prompts)
+        return self.judge(images, [_field(record, self.key) for record in metadata])
+
+
+class _BankJudge:
+    """A bank, with a reward that is known to fit it."""
+
+    def __init__(
+        self, bank: Bank, reward: Reward | None, device: torch.device | str | None = None
+    ) -> None:
+        if reward is None:
+            if bank.encoding is not None and bank.shipped_tokenizer is None:
+                raise ValueError(
+                    "the bank was made with a tokenizer that is not in this package; pass "
+                    "reward=cige_fast.Reward(tokenizer, index) with that tokenizer"
+                )
+            reward = Reward(
+                bank.shipped_tokenizer,
+                size=bank.size,
+                precision=bank.precision or "fp32",
+                device=device,
             )
-        return ids.reshape(height, width) - first_id
+        elif not isinstance(reward, Reward):
+            raise TypeError(f"reward must be a cige_fast.Reward, not {type(reward).__name__}")
+        # A mismatch is an error now, and not after the first round of generation.
+        reward.parse([], bank[bank.keys[:1]])
+        self.bank = bank
+        self.reward = reward
 
-    def cige(prompts: Sequence[Any], completion_ids: Sequence[Any], **columns: Any) -> list[float]:
-        chosen = references[_trl_keys(prompts, columns, key)]
-        assert isinstance(chosen.items, Tensor)
-        grids = np.array([grid(ids) for ids in completion_ids], np.int64).reshape(-1, height, width)
-        return chosen.average(score, torch.from_numpy(grids), chosen.items).tolist()
-
-    return cige
+    def __call__(self, images: ImagesLike, keys: Sequence[Key]) -> Tensor:
+        return self.reward(images, self.bank[keys])
 
 
-def _trl_keys(prompts: Sequence[Any], columns: Mapping[str, Any], key: str | None) -> Any:
-    return [_prompt_text(prompt) for prompt in prompts] if key is None else _field(columns, key)
+def _opened(bank: Bank | PathLike) -> Bank:
+    return bank if isinstance(bank, Bank) else Bank.load(bank)
+
+
+def _field(record: Record, key: str) -> Any:
+    if key not in record:
+        raise ValueError(f"key={key!r} is not among the trainer's fields {sorted(record)}")
+    return record[key]
+
+
+def _prompt_text(prompt: Prompt) -> str:
+    """The prompt itself or, if it is a conversation, the text of the user's last message."""
+    if not isinstance(prompt, list):
+        return prompt
+    contents = [message["content"] for message in prompt if message["role"] == "user"]
+    if not contents:
+        raise ValueError("a conversation has no message of the user to be its key; pass key=")
+    if isinstance(contents[-1], str):
+        return contents[-1]
+    return "".join(part.get("text") or "" for part in contents[-1])
