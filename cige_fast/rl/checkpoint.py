@@ -1,85 +1,154 @@
 """A run's folder, and the one file in it from which the run resumes."""
 
 import contextlib
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import filelock
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from cige_fast.base import storage
+from cige_fast.report import outputs
+from cige_fast.tokenizers.loading import shipped_name
+from cige_fast.training.descent import Descent
 
-FILE, KIND, FORMAT_VERSION = "checkpoint.safetensors", "checkpoint", 1
+FILE = "checkpoint.safetensors"
+KIND = "checkpoint"
+FORMAT_VERSION = 1
 LOGS = "logs"
-# An unfinished run may go on with other values of these.
+# An unfinished run may go on with other values of these settings.
 ADJUSTABLE = "steps", "learning_rate"
+# What to do about a setting that differs, where that is not to pass its value to its option.
+REMEDIES = {
+    "stage": "repeat the command that it began with",
+    "initial model": "pass the model, or the --network and --seed, that it began with",
+    "teacher": "pass the --teacher that it began with",
+    "tokenizer": "pass the --tokenizer that it began with",
+    "index": "pass the --index that it began with",
+    "resize": "pass the --size that it began with",
+    "list of images": "pass the photos that it began with",
+}
 
 
-@contextlib.contextmanager
-def claimed(folder: Path) -> Iterator[None]:
+def claimed(folder: Path) -> contextlib.AbstractContextManager[object]:
     """Keeps other runs out of a folder that is new, or that holds a run."""
-    folder.mkdir(parents=True, exist_ok=True)
+    return outputs.claim_folder(folder, "a training run", _holds_run)
+
+
+def _holds_run(folder: Path) -> bool:
     visible = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
-    if FILE not in visible and visible - {LOGS}:
-        raise FileExistsError(f"{folder} is not empty and holds no run; choose another name")
-    try:
-        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise OSError(f"another run is writing to {folder}") from None
-    with lock:
-        storage.remove_temporaries(folder)
-        yield
+    # A run that was stopped before its first checkpoint has left only its log.
+    return FILE in visible or visible == {LOGS}
 
 
+@dataclass(frozen=True)
 class Checkpoint:
-    """The weights, the optimiser and the step of a run with these `settings`."""
+    """The state of a run after `step` steps."""
 
-    def __init__(
-        self,
-        folder: Path,
-        settings: Mapping[str, Any],
-        modules: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        scaler: torch.amp.GradScaler,
-    ) -> None:
-        self.path, self.settings = folder / FILE, json.loads(json.dumps(settings))
-        self.modules, self.optimizer, self.scaler = modules, optimizer, scaler
+    folder: Path
+    step: int
+    settings: Mapping[str, Any]  # whatever decides what the run learns
+    # How many of the photos the run has read, and their digest. Release 0.2.0 kept neither.
+    photo_count: int
+    photo_digest: str | None
+    tensors: Mapping[str, Tensor]  # the weights, and under "optimizer." Adam's moments
+    scaler: dict[str, Any]
 
-    def save(self, step: int) -> None:
-        tensors = self.modules.state_dict()
-        for number, state in self.optimizer.state_dict()["state"].items():
-            tensors |= {f"optimizer.{number}.{name}": part for name, part in state.items()}
-        about = {"step": step, "run": self.settings, "scaler": self.scaler.state_dict()}
-        on_cpu = {name: part.cpu() for name, part in tensors.items()}
-        storage.save(self.path, KIND, FORMAT_VERSION, on_cpu, about)
-
-    def restore(self) -> int:
-        """The number of steps that have been taken."""
-        if not self.path.exists():
-            return 0
-        tensors, about, _ = storage.load(self.path, KIND, FORMAT_VERSION)
-        step, steps = about["step"], self.settings["steps"]
-        for name, was in about["run"].items():
-            if self.settings.get(name) != was and not (name in ADJUSTABLE and step < steps):
-                raise ValueError(
-                    f"{self.path.parent} holds {step} steps of a run whose {name} is {was}, not "
-                    f"{self.settings.get(name)}; repeat its settings, or choose another folder"
-                )
-        optimizer, parameters = (
-            self.optimizer.state_dict(),
-            self.optimizer.param_groups[0]["params"],
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        """The checkpoint in a folder, if there is one."""
+        if not (folder / FILE).exists():
+            return None
+        stored = storage.load(folder / FILE, KIND, FORMAT_VERSION, mapped=True)
+        about = stored.settings
+        return cls(
+            folder=folder,
+            step=about["step"],
+            settings=about["run"],
+            photo_count=about.get("photo_count", 0),
+            photo_digest=about.get("photo_digest"),
+            tensors=stored.tensors,
+            scaler=about["scaler"],
         )
-        for key in [key for key in tensors if key.startswith("optimizer.")]:
-            (_, number, name), part = key.split("."), tensors.pop(key)
-            # The fused optimiser needs each moment laid out like its parameter.
-            like = parameters[int(number)] if part.dim() else part
-            optimizer["state"].setdefault(int(number), {})[name] = torch.empty_like(like).copy_(
-                part
+
+    def write(self) -> None:
+        """Replaces the folder's checkpoint atomically."""
+        about = {
+            "step": self.step,
+            "run": self.settings,
+            "photo_count": self.photo_count,
+            "photo_digest": self.photo_digest,
+            "scaler": self.scaler,
+        }
+        storage.save(self.folder / FILE, KIND, FORMAT_VERSION, self.tensors, about)
+
+    def check_settings(self, settings: Mapping[str, Any], remedies: Mapping[str, str]) -> None:
+        """Refuses settings that are not the run's own. `remedies` add to `REMEDIES`."""
+        began = _itemised(self.settings)
+        is_unfinished = self.step < settings["steps"]
+        for name, value in _itemised(settings).items():
+            was = began.get(name, value)
+            if was == value or (name in ADJUSTABLE and is_unfinished):
+                continue
+            remedy = remedies.get(name) or _remedy(name, was)
+            if name == "tokenizer":
+                was = shipped_name(was) or was
+                value = shipped_name(value) or value
+            raise ValueError(
+                f"{self.folder} holds {self.step} steps of a run whose {name} is {was}, "
+                f"not {value}; {remedy}, or choose another folder"
             )
-        self.modules.load_state_dict(tensors)
-        self.optimizer.load_state_dict(optimizer)
-        self.scaler.load_state_dict(about["scaler"])
-        return step
+
+    def restore(self, modules: nn.Module, descent: Descent) -> None:
+        """Puts the weights and the optimiser's state back."""
+        weights = {}
+        optimizer = descent.optimizer.state_dict()
+        for key, part in self.tensors.items():
+            if not key.startswith("optimizer."):
+                weights[key] = part
+                continue
+            _, number, name = key.split(".")
+            # The fused optimiser needs each moment laid out like its parameter.
+            like = descent.weights[int(number)] if part.dim() else part
+            state = optimizer["state"].setdefault(int(number), {})
+            state[name] = torch.empty_like(like).copy_(part)
+        modules.load_state_dict(weights)
+        descent.optimizer.load_state_dict(optimizer)
+        descent.scaler.load_state_dict(self.scaler)
+
+
+def state_tensors(modules: nn.Module, descent: Descent) -> dict[str, Tensor]:
+    """The weights and the optimiser's state, as `Checkpoint.tensors` holds them."""
+    tensors = modules.state_dict()
+    for number, state in descent.optimizer.state_dict()["state"].items():
+        tensors |= {f"optimizer.{number}.{name}": part for name, part in state.items()}
+    return {name: part.cpu() for name, part in tensors.items()}
+
+
+def shipped_tokenizer(folder: Path) -> str | None:
+    """The name of the shipped tokenizer that the run in a folder is rewarded by, if any is."""
+    saved = Checkpoint.read(folder)
+    if saved is None or "reward" not in saved.settings:
+        return None
+    return shipped_name(_itemised(saved.settings)["tokenizer"])
+
+
+def _itemised(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings, with each field of the reward's signature as one of its own."""
+    items = dict(settings)
+    if "reward" in items:
+        for field in items.pop("reward").split("|"):
+            name, _, value = field.partition(":")
+            items[name] = value
+    return items
+
+
+def _remedy(name: str, was: Any) -> str:
+    option = "--" + name.replace("_", "-")
+    if was is None:
+        return f"leave out {option}"
+    if name == "tokenizer" and shipped_name(was):
+        return f"pass {option} {shipped_name(was)}"
+    return REMEDIES.get(name, f"pass {option} {was}")

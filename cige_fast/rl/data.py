@@ -4,27 +4,38 @@ import functools
 import hashlib
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, distributed
 
+from cige_fast.base import ranks
 from cige_fast.base.storage import PathLike
+from cige_fast.data.batches import Unreadable, decoded
 from cige_fast.data.files import read_any
-from cige_fast.data.sources import Item, list_source
+from cige_fast.data.sources import Item, read_source
 
-CACHE_BYTES = 2**30  # a collection that fits is decoded only once
+CACHE_BYTES = 2**30  # a collection that fits is kept in memory, reduced
+_BYTES_PER_PIXEL = 8  # of the shorter side squared: Pillow's four, in a photo of up to 2:1
+# Independent streams of random numbers from one seed.
+_ORDER_STREAM = 0
+_CROP_STREAM = 1
 
 
 def square(image: Item, size: int) -> np.ndarray:
     """The central square of an image, as uint8 [size, size, 3]."""
-    return _crop(Image.fromarray(read_any(image)), size, 1, 0.5, 0.5)
+    return _crop(Image.fromarray(read_any(image)), size)
 
 
-def _crop(image: Image.Image, size: int, share: float, across: float, down: float) -> np.ndarray:
+def _crop(
+    image: Image.Image, size: int, share: float = 1, across: float = 0.5, down: float = 0.5
+) -> np.ndarray:
+    """A square of that `share` of the shorter side, placed from 0 to 1 `across` and `down`."""
     side = share * min(image.size)
-    left, top = across * (image.width - side), down * (image.height - side)
+    left = across * (image.width - side)
+    top = down * (image.height - side)
     box = left, top, min(left + side, image.width), min(top + side, image.height)
     return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC, box))
 
@@ -34,15 +45,51 @@ def as_batch(images: Sequence[np.ndarray]) -> Tensor:
     return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) / 127.5 - 1
 
 
+def fingerprints(images: Sequence[Item]) -> list[int]:
+    """A hash of each image's pixels, on every rank. One error names all the unreadable images."""
+    with Unreadable() as unreadable:
+        batches = decoded(ranks.share(images), "reading", unreadable)
+        own = [_fingerprint(pixels) for batch in batches for pixels in batch.pixels]
+    if ranks.count() == 1:
+        return own
+    shares: list[list[int]] = [[] for _ in range(ranks.count())]
+    distributed.all_gather_object(shares, own)
+    return [value for share in shares for value in share]
+
+
+def _fingerprint(pixels: np.ndarray) -> int:
+    total = hashlib.sha256(repr(pixels.shape).encode())
+    total.update(np.ascontiguousarray(pixels).data)
+    return int.from_bytes(total.digest()[:8], signed=True)
+
+
+def names_digest(names: Sequence[str]) -> str:
+    """A short hash of names, in their order."""
+    return hashlib.sha256("\0".join(names).encode(errors="backslashreplace")).hexdigest()[:12]
+
+
 class Photos:
-    """The images of a source. An image's class is the subfolder that it is in."""
+    """The images of a source. An image's class is the subfolder that it is in.
 
-    def __init__(self, source: PathLike) -> None:
+    `image_field` is as for `read_source`.
+    """
+
+    def __init__(self, source: PathLike, image_field: str | None = None) -> None:
         self.source = source
-        self.names, self.items = zip(*list_source(source), strict=True)
+        entries = read_source(source, image=image_field).entries
+        self.keys = [entry.keys[0] for entry in entries]
+        self.names = [entry.name for entry in entries]
+        self.items = [entry.item for entry in entries]
+        self._fingerprints: dict[int, int] = {}
 
-    def digest(self) -> str:
-        return hashlib.sha256("\0".join(self.names).encode(errors="backslashreplace")).hexdigest()
+    def digest(self, numbers: Sequence[int]) -> str:
+        """A hash of the pixels of the images with these numbers. Each is read only once."""
+        new = sorted(set(numbers) - self._fingerprints.keys())
+        if new:
+            found = fingerprints([self.items[number] for number in new])
+            self._fingerprints.update(zip(new, found, strict=True))
+        values = np.array([self._fingerprints[number] for number in numbers], "<i8")
+        return hashlib.sha256(values.tobytes()).hexdigest()
 
     def classes(self) -> list[str]:
         """The subfolders' names, sorted."""
@@ -72,6 +119,13 @@ class Photos:
         return torch.tensor([numbers[name.partition("/")[0]] for name in self.names])
 
 
+class View(NamedTuple):
+    """A square crop of a photo."""
+
+    pixels: np.ndarray  # uint8 [size, size, 3]
+    number: int  # of the photo
+
+
 class Views:
     """An endless run of square crops, half of them mirrored, shuffled anew in each epoch.
 
@@ -79,23 +133,34 @@ class Views:
     """
 
     def __init__(self, photos: Photos, size: int, crop: float, seed: int) -> None:
-        self.items, self.size, self.crop, self.seed = photos.items, size, crop, seed
+        self.items = photos.items
+        self.size = size
+        self.crop = crop
+        self.seed = seed
         self._side = math.ceil(size / crop)
-        fits = len(self.items) * 8 * self._side**2 <= CACHE_BYTES
+        fits = len(self.items) * _BYTES_PER_PIXEL * self._side**2 <= CACHE_BYTES
         self._read = functools.cache(self._reduced) if fits else self._reduced
         self._order = functools.lru_cache(4)(self._shuffled)
 
-    def __getitem__(self, position: int) -> tuple[np.ndarray, int]:
-        """A view, and the number of its image."""
+    def __getitem__(self, position: int) -> View:
         epoch, place = divmod(position, len(self.items))
         number = int(self._order(epoch)[place])
-        share, across, down, mirror = np.random.default_rng([self.seed, 1, position]).random(4)
-        box = (self.crop**share, across, down) if self.crop < 1 else (1, 0.5, 0.5)
-        view = _crop(self._read(number), self.size, *box)
-        return view[:, ::-1] if mirror < 0.5 else view, number
+        rng = np.random.default_rng([self.seed, _CROP_STREAM, position])
+        zoom, across, down, mirror = rng.random(4)
+        image = self._read(number)
+        if self.crop < 1:
+            pixels = _crop(image, self.size, self.crop**zoom, across, down)
+        else:
+            pixels = _crop(image, self.size)
+        return View(pixels[:, ::-1] if mirror < 0.5 else pixels, number)
+
+    def shown(self, positions: int) -> list[int]:
+        """The numbers of the photos that so many first positions show, each once and in order."""
+        return self._order(0)[:positions].tolist()
 
     def _shuffled(self, epoch: int) -> np.ndarray:
-        return np.random.default_rng([self.seed, 0, epoch]).permutation(len(self.items))
+        rng = np.random.default_rng([self.seed, _ORDER_STREAM, epoch])
+        return rng.permutation(len(self.items))
 
     def _reduced(self, number: int) -> Image.Image:
         image = Image.fromarray(read_any(self.items[number]))

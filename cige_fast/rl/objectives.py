@@ -3,8 +3,9 @@
 import abc
 import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,18 +14,24 @@ from torch.nn import functional as F
 from cige_fast.models.perceptual import PerceptualLoss
 from cige_fast.reward import Reward
 from cige_fast.rl.loss import reward_loss
-from cige_fast.rl.model import Denoiser
+from cige_fast.rl.model import BaseDenoiser, Denoiser, per_image
 from cige_fast.rl.policy import token_entropy
 from cige_fast.rl.recipes import GeneratorRecipe, RewardRecipe
 
 
 @dataclass(frozen=True)
 class Batch:
+    """What an objective gets for one evaluation of its loss."""
+
     images: Tensor  # in [-1, 1]
     labels: Tensor | None
     generator: torch.Generator
     progress: float  # through the run, from 0 to 1
     report: dict[str, Tensor] | None  # takes figures for the log, on the steps that have one
+
+    def normal(self, *shape: int) -> Tensor:
+        """Standard normal noise from the batch's own generator."""
+        return torch.randn(shape, generator=self.generator, device=self.images.device)
 
 
 class Objective(abc.ABC):
@@ -35,18 +42,22 @@ class Objective(abc.ABC):
     def __init__(self, model: Denoiser) -> None:
         self.model = model
         self.state = nn.ModuleDict({"model": model})  # what a checkpoint holds
-        self.fixed = nn.ModuleList()
+        self.fixed = nn.ModuleList()  # the other networks that the loss runs
         # A run resumes only if these are the same.
         self.identity: dict[str, Any] = {
             "stage": type(self).__name__,
-            "initial model": model.digest()[:12],
+            "initial model": model.digest(),
         }
 
     @abc.abstractmethod
-    def loss(self, batch: Batch) -> Tensor: ...
+    def loss(self, batch: Batch) -> Tensor:
+        """The scalar to minimise, as a mean over the batch."""
 
     def after_step(self, progress: float) -> None:  # noqa: B027
         """Follows each change of the model's weights."""
+
+    def resume(self, began: Mapping[str, Any]) -> None:  # noqa: B027
+        """Takes over whatever a resumed run keeps from the settings that it `began` with."""
 
 
 def follow(follower: nn.Module, leader: nn.Module, decay: float) -> None:
@@ -55,23 +66,31 @@ def follow(follower: nn.Module, leader: nn.Module, decay: float) -> None:
         torch._foreach_lerp_(list(follower.parameters()), list(leader.parameters()), 1 - decay)
 
 
-def _noise(batch: Batch) -> Tensor:
-    return torch.randn(batch.images.shape, generator=batch.generator, device=batch.images.device)
-
-
 class Denoising(Objective):
     """The EDM loss (Karras et al., 2022), which trains a teacher."""
 
     rate = 0.032
-    # Of ln σ. EDM's (-1.2, 1.2) leaves the top levels, where one-step samples start, untrained.
-    MEAN, DEVIATION = -0.4, 1.6
+    # The normal distribution of ln σ. EDM's, with -1.2 and 1.2, leaves the top levels untrained,
+    # and one-step samples start there.
+    MEAN = -0.4
+    DEVIATION = 1.6
 
     def loss(self, batch: Batch) -> Tensor:
-        images, data = batch.images, self.model.schedule.sigma_data
-        normal = torch.randn(len(images), 1, 1, 1, generator=batch.generator, device=images.device)
-        sigma = (self.MEAN + self.DEVIATION * normal).exp()
-        denoised = self.model(images + sigma * _noise(batch), sigma.flatten(), batch.labels)
-        return ((denoised - images).square() * (sigma**-2 + data**-2)).mean()
+        """The squared error of the denoised images, weighted so that every level counts alike."""
+        images = batch.images
+        sigma = (self.MEAN + self.DEVIATION * batch.normal(len(images))).exp()
+        noisy = images + per_image(sigma) * batch.normal(*images.shape)
+        denoised = self.model(noisy, sigma, batch.labels)
+        weight = per_image(sigma) ** -2 + self.model.schedule.sigma_data**-2
+        return ((denoised - images).square() * weight).mean()
+
+
+class OneStep(NamedTuple):
+    """A batch that a consistency model has denoised in one step."""
+
+    loss: Tensor
+    images: Tensor
+    sigma: Tensor  # the noise level that each image had
 
 
 class Consistency(Objective):
@@ -79,65 +98,117 @@ class Consistency(Objective):
 
     rate = 0.008
 
-    def __init__(self, model: Denoiser, teacher: Denoiser | None, recipe: GeneratorRecipe) -> None:
-        if model.is_teacher:
-            raise ValueError(
-                "the model is an EDM teacher; distil a consistency model from it first"
-            )
+    def __init__(
+        self, model: BaseDenoiser, teacher: BaseDenoiser | None, recipe: GeneratorRecipe
+    ) -> None:
+        if model.is_teacher or not isinstance(model, Denoiser):
+            raise ValueError("the model is a teacher; distil a consistency model from it first")
         super().__init__(model)
-        self.teacher, self.decay = teacher, recipe.target_decay
-        self.target = self.state["target"] = model.frozen()
-        self.distance: Any = F.mse_loss
+        self.teacher = teacher
+        self.decay = recipe.target_decay
+        self.target = model.frozen()
+        self.state["target"] = self.target
+        self.perceptual = None
         if recipe.distance == "perceptual":
-            self.fixed.append(perceptual := PerceptualLoss(recipe.perceptual_model))
-            self.distance = lambda ours, theirs: perceptual(ours / 2 + 0.5, theirs / 2 + 0.5)
-        if teacher:
-            if not teacher.is_teacher:
-                raise ValueError("the teacher is a consistency model, and must be an EDM teacher")
-            if (teacher.size, teacher.class_count) != (model.size, model.class_count):
-                raise ValueError("the teacher and the model differ in image size or in classes")
+            self.perceptual = PerceptualLoss(recipe.perceptual_model)
+            self.fixed.append(self.perceptual)
+        if teacher is not None:
+            _check_teacher(teacher, model)
             self.fixed.append(teacher)
-        self.identity["teacher"] = teacher.digest()[:12] if teacher else None
+        self.identity["teacher"] = None if teacher is None else teacher.digest()
+
+    @classmethod
+    def distilling(cls, teacher: BaseDenoiser, recipe: GeneratorRecipe) -> Self:
+        """The distillation of a student that starts from the teacher's weights."""
+        objective = cls(teacher.student(), teacher, recipe)
+        # A DDPM's student is fitted to it, and may round otherwise on another machine.
+        objective.identity["initial model"] = objective.identity["teacher"]
+        return objective
 
     def levels(self, progress: float) -> int:
+        """Into how many noise levels the range is divided at this point of the run."""
         return self.model.schedule.num_train_timesteps
 
     def loss(self, batch: Batch) -> Tensor:
-        return self.denoise(batch)[0]
+        """The distance between the model's images and the target's from one level lower."""
+        return self.denoise(batch).loss
 
-    def denoise(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """The loss, the images denoised in one step, and their noise levels."""
-        images, labels, device = batch.images, batch.labels, batch.images.device
-        sigmas = self.model.sigmas(self.levels(batch.progress)).float().to(device)
+    def denoise(self, batch: Batch) -> OneStep:
+        """Noises each image to a random level, and denoises it."""
+        images = batch.images
+        sigmas = self.model.sigmas(self.levels(batch.progress)).float().to(images.device)
         level = torch.randint(
-            len(sigmas) - 1, (len(images),), generator=batch.generator, device=device
+            len(sigmas) - 1, (len(images),), generator=batch.generator, device=images.device
         )
-        sigma, lower, noise = sigmas[level], sigmas[level + 1], _noise(batch)
-        noisy = images + sigma[:, None, None, None] * noise
+        sigma = sigmas[level]
+        lower = sigmas[level + 1]
+        noise = batch.normal(*images.shape)
+        noisy = images + per_image(sigma) * noise
         with torch.no_grad():
-            if self.teacher:
-                nearer = self.teacher.heun_step(noisy, sigma, lower, labels)
+            if self.teacher is None:
+                nearer = images + per_image(lower) * noise
             else:
-                nearer = images + lower[:, None, None, None] * noise
-            target = self.target(nearer, lower, labels)
-        denoised = self.model(noisy, sigma, labels)
-        return self.distance(denoised, target), denoised, sigma
+                nearer = self.teacher.heun_step(noisy, sigma, lower, batch.labels)
+            target = self.target(nearer, lower, batch.labels)
+        denoised = self.model(noisy, sigma, batch.labels)
+        return OneStep(loss=self._distance(denoised, target), images=denoised, sigma=sigma)
+
+    def _distance(self, ours: Tensor, theirs: Tensor) -> Tensor:
+        if self.perceptual is None:
+            return F.mse_loss(ours, theirs)
+        return self.perceptual(ours / 2 + 0.5, theirs / 2 + 0.5)
 
     def after_step(self, progress: float) -> None:
+        """Moves the target towards the model."""
         follow(self.target, self.model, self.decay)
 
 
+def _check_teacher(teacher: BaseDenoiser, model: Denoiser) -> None:
+    if not teacher.is_teacher:
+        raise ValueError("the teacher is a consistency model, and must be an EDM teacher or a DDPM")
+    if teacher.size != model.size:
+        raise ValueError(f"the teacher's images have {teacher.size} px, the model's {model.size}")
+    if teacher.class_count != model.class_count:
+        raise ValueError(
+            f"the teacher has {teacher.class_count} classes, and the model {model.class_count}"
+        )
+    if teacher.sigma_max < model.sigma_max:
+        raise ValueError(
+            f"the teacher knows noise levels up to {teacher.sigma_max:.3g}, and the model needs "
+            f"{model.sigma_max:.3g}; distil the model from this teacher, or leave the teacher out"
+        )
+
+
 class ConsistencyFromScratch(Consistency):
-    """With Song et al.'s schedules: the levels grow from 2, and the target slows with them."""
+    """Consistency training with the schedules of Song et al.
+
+    The number of levels N grows from 2 to the model's own, and the target slows with it: its
+    decay is `target_decay` to the power 2 / N.
+    """
 
     rate = 0.016
+    FIRST_LEVELS = 2
+    _ANCHOR = "levels at target_decay"
+
+    def __init__(self, model: Denoiser, recipe: GeneratorRecipe) -> None:
+        super().__init__(model, None, recipe)
+        self.last_levels: int = model.schedule.num_train_timesteps
+        self.identity[self._ANCHOR] = self.FIRST_LEVELS
+
+    def resume(self, began: Mapping[str, Any]) -> None:
+        """Keeps the run's schedule. In release 0.2.0 `target_decay` was the last decay."""
+        self.identity[self._ANCHOR] = began.get(self._ANCHOR, self.last_levels)
 
     def levels(self, progress: float) -> int:
-        last = super().levels(progress)
-        return min(last, math.ceil(math.sqrt(progress * (last**2 - 4) + 4)))
+        """Grows as the square root of the progress."""
+        first = self.FIRST_LEVELS
+        square = first**2 + progress * (self.last_levels**2 - first**2)
+        return min(self.last_levels, math.ceil(math.sqrt(square)))
 
     def after_step(self, progress: float) -> None:
-        follow(self.target, self.model, self.decay ** (super().levels(1) / self.levels(progress)))
+        """Moves the target towards the model, by less as the levels grow."""
+        power = self.identity[self._ANCHOR] / self.levels(progress)
+        follow(self.target, self.model, self.decay**power)
 
 
 class Finetuning(Consistency):
@@ -147,40 +218,58 @@ class Finetuning(Consistency):
 
     def __init__(
         self,
-        model: Denoiser,
-        teacher: Denoiser | None,
+        model: BaseDenoiser,
+        teacher: BaseDenoiser | None,
         recipe: GeneratorRecipe,
         reward: Reward,
         rewarding: RewardRecipe,
     ) -> None:
         super().__init__(model, teacher, recipe)
-        self.reward, self.rewarding = reward, rewarding
+        self.reward = reward
+        self.rewarding = rewarding
         self.identity |= dataclasses.asdict(rewarding)
-        self.identity["reward"] = reward.signature.partition("|")[2]  # in any release
+        # Without its first field, the release, so that a run goes on after an upgrade.
+        self.identity["reward"] = reward.signature.partition("|")[2]
 
     def loss(self, batch: Batch) -> Tensor:
-        loss, denoised, sigma = self.denoise(batch)
-        if not loss.isfinite():
-            return loss
-        reward, settings = self.reward, self.rewarding
-        low, high = reward.value_range
-        generated, real = (
-            (images.clamp(-1, 1) + 1) * ((high - low) / 2) + low
-            for images in (denoised, batch.images)
-        )
+        """Has the value consistency − weight · CIGE, with 0 for an image that is not rewarded."""
+        step = self.denoise(batch)
+        if not step.loss.isfinite():
+            return step.loss
+        generated = self._in_range(step.images)
+        real = self._in_range(batch.images)
         if batch.report is not None:
-            ours, theirs = reward.tokenize(generated), reward.tokenize(real)
-            batch.report["consistency"] = loss.detach()
-            batch.report["cige"] = reward(generated, theirs).mean()
-            batch.report["entropy"] = token_entropy(ours).mean()
-            batch.report["real_entropy"] = token_entropy(theirs).mean()
-        chosen = (sigma <= settings.reward_sigma * (1 + 1e-6)).nonzero()[:, 0]
-        alone = settings.samples * len(chosen) < 2 and settings.baseline == "batch"
-        if not settings.reward_weight or not len(chosen) or alone:
-            return loss
-        extra = reward_loss(
-            reward, generated[chosen], real[chosen], estimator=settings.estimator,
-            baseline=settings.baseline, samples=settings.samples,
-            temperature=settings.temperature, generator=batch.generator,
-        )  # fmt: skip
-        return loss + settings.reward_weight * len(chosen) / len(sigma) * extra
+            batch.report["consistency"] = step.loss.detach()
+            batch.report.update(self._figures(generated, real))
+
+        settings = self.rewarding
+        # The margin admits a level that float32 has rounded up.
+        chosen = (step.sigma <= settings.reward_sigma * (1 + 1e-6)).nonzero()[:, 0]
+        lacks_baseline = settings.baseline == "batch" and settings.samples * len(chosen) < 2
+        if not settings.reward_weight or not len(chosen) or lacks_baseline:
+            return step.loss
+        minus_cige = reward_loss(
+            self.reward,
+            generated[chosen],
+            real[chosen],
+            estimator=settings.estimator,
+            baseline=settings.baseline,
+            samples=settings.samples,
+            temperature=settings.temperature,
+            generator=batch.generator,
+        )
+        return step.loss + settings.reward_weight * len(chosen) / len(real) * minus_cige
+
+    def _in_range(self, images: Tensor) -> Tensor:
+        """From [-1, 1] to the reward's range."""
+        low, high = self.reward.value_range
+        return (images.clamp(-1, 1) + 1) * ((high - low) / 2) + low
+
+    def _figures(self, generated: Tensor, real: Tensor) -> dict[str, Tensor]:
+        ours = self.reward.tokenize(generated)
+        theirs = self.reward.tokenize(real)
+        return {
+            "cige": self.reward.score_tokens(ours, theirs).mean(),
+            "entropy": token_entropy(ours).mean(),
+            "real_entropy": token_entropy(theirs).mean(),
+        }

@@ -9,6 +9,7 @@ from cige_fast.base.settings import Settings, setting
 
 Estimator = Literal["credit", "tokens", "pixels"]
 Baseline = Literal["leave-one-out", "batch"]
+MixedPrecision = Literal["no", "bf16", "fp16"]
 SAMPLES = 32
 TEMPERATURE = 0.25
 MAX_SAMPLES = 1024
@@ -16,58 +17,107 @@ MOST_HELDOUT = 200
 BACKBONE = "facebook/dinov2-small"
 BACKBONE_SIZE = 112
 TEACHER_STEPS = 18
+DDIM_STEPS = 50
 
 
 @dataclass(frozen=True)
 class GeneratorRecipe(Settings):
-    steps: int = setting(3000, "optimiser steps", 1)
-    batch_size: int = setting(16, "images a step, over all processes", 1, 2**20)
-    accumulation: int = setting(1, "parts in which each process takes its images", 1)
-    learning_rate: float | None = setting(None, "of Adam; by default, from the network's width")
-    warmup: int = setting(50, "steps over which the learning rate rises")
-    cooldown: float = setting(0.5, "the last share of the steps, over which it falls to 0", 0, 1)
-    mixed_precision: Literal["no", "bf16", "fp16"] = setting("no", "of the network")
-    average: float = setting(0.99, "decay of the average of the weights that is saved", 0, 1)
-    target_decay: float = setting(0.95, "decay of the consistency target's weights", 0, 1)
-    distance: Literal["l2", "perceptual"] = setting("l2", "of the consistency loss")
-    perceptual_model: str = setting("microsoft/resnet-50", "the ResNet of that distance")
-    crop: float = setting(1.0, "least side of a random crop, as a share; 1 is central", 0.05, 1)
-    seed: int = setting(0, "of the weights, the data and the noise")
-    checkpoint_every: int = setting(500, "steps", 1)
-    keep_every: int = setting(0, "also keep the model every so many steps, under steps/")
+    """How a model is trained, in any stage."""
+
+    steps: int = setting(3000, "the number of optimiser steps", low=1)
+    batch_size: int = setting(16, "the images in each step, over all processes", 1, 2**20)
+    accumulation: int = setting(
+        1, "the number of parts in which each process takes its images, to save memory", low=1
+    )
+    learning_rate: float | None = setting(
+        None, "Adam's peak learning rate; default: one that suits the network's width"
+    )
+    warmup: int = setting(50, "the steps over which the learning rate rises")
+    cooldown: float = setting(
+        0.5, "the last share of the steps, over which the learning rate falls to 0", high=1
+    )
+    mixed_precision: MixedPrecision = setting(
+        "no", "the lower precision, if any, in which the network runs"
+    )
+    average: float = setting(
+        0.99, "the decay of the moving average of the weights, which is what is saved", high=1
+    )
+    target_decay: float = setting(
+        0.95,
+        "the decay of the consistency target's weights; in training from scratch, its first value",
+        high=1,
+    )
+    distance: Literal["l2", "perceptual"] = setting(
+        "l2", "how the consistency loss compares two images"
+    )
+    perceptual_model: str = setting(
+        "microsoft/resnet-50", "the ResNet whose features the perceptual distance compares"
+    )
+    crop: float = setting(
+        1.0,
+        "the least side of a random crop, as a share of the photo's; 1 takes the central square",
+        low=0.05,
+        high=1,
+    )
+    seed: int = setting(0, "the seed of the first weights, the photos' order and the noise")
+    checkpoint_every: int = setting(500, "the steps between checkpoints", low=1)
+    keep_every: int = setting(
+        0, "also keep the model every so many steps, under steps/; 0 keeps only the last"
+    )
 
 
 @dataclass(frozen=True)
 class RewardRecipe(Settings):
-    reward_weight: float = setting(0.1, "of the reward's loss; 0 trains a control")
+    """How fine-tuning uses the reward."""
+
+    reward_weight: float = setting(0.1, "the weight of the reward's loss; 0 trains a control")
     reward_sigma: float = setting(3.0, "the highest noise level that is rewarded")
-    estimator: Estimator = setting("credit", "of the reward's gradient")
-    baseline: Baseline = setting("leave-one-out", "what a reward is compared with")
-    samples: int = setting(SAMPLES, "drawn for each image", 1, MAX_SAMPLES)
-    temperature: float = setting(TEMPERATURE, "of the token policy", 1e-6, 1e6)
+    estimator: Estimator = setting("credit", "how the reward's gradient is estimated")
+    baseline: Baseline = setting(
+        "leave-one-out", "what a draw's reward is compared with: its image's or its batch's others"
+    )
+    samples: int = setting(SAMPLES, "the estimator's draws for each image", 1, MAX_SAMPLES)
+    temperature: float = setting(
+        TEMPERATURE, "how far the drawn tokens stray from the nearest codes", 1e-6, 1e6
+    )
 
 
 @dataclass(frozen=True)
 class Plan(Settings):
-    network: str = setting("small", "a name, or a UNet2DModel's config.json")
-    teacher_steps: int = setting(3000, "of the teacher", 1)
-    distil_steps: int = setting(1500, "of the student", 1)
-    finetune_steps: int = setting(250, "of each arm and seed", 1)
-    seeds: int = setting(3, "of fine-tuning", 2, 100)
-    batch_size: int = setting(16, "images a step", 1, 2**20)
-    mixed_precision: Literal["no", "bf16", "fp16"] = setting(None, "by default bf16, if it is fast")
-    heldout_count: int = setting(MOST_HELDOUT, "the most held-out photos that are denoised", 2)
-    sample_count: int = setting(1000, "samples, and real crops, for the Fréchet distance", 2)
+    """The size of `cige rl experiment`."""
+
+    network: str = setting("small", "the network, by name or as a UNet2DModel's config.json")
+    teacher_steps: int = setting(3000, "the steps for which the teacher is trained", low=1)
+    distil_steps: int = setting(1500, "the steps for which the student is distilled", low=1)
+    finetune_steps: int = setting(250, "the steps of fine-tuning for each arm and seed", low=1)
+    seeds: int = setting(3, "how many times each arm is fine-tuned", 2, 100)
+    batch_size: int = setting(16, "the images in each step", 1, 2**20)
+    mixed_precision: MixedPrecision = setting(
+        None, "the lower precision, if any, in which the network runs; default: bf16 if it is fast"
+    )
+    heldout_count: int = setting(MOST_HELDOUT, "the most held-out photos that are denoised", low=2)
+    sample_count: int = setting(
+        1000, "the samples, and the real crops, that the Fréchet distance compares", low=2
+    )
 
 
+# Each of these replaces some defaults, and yields to the options that are given.
 QUICK = {
-    "teacher_steps": 200, "distil_steps": 75, "finetune_steps": 10, "batch_size": 8,
-    "heldout_count": 16, "sample_count": 48,
-}  # fmt: skip
-
-
+    "teacher_steps": 200,
+    "distil_steps": 75,
+    "finetune_steps": 10,
+    "batch_size": 8,
+    "heldout_count": 16,
+    "sample_count": 48,
+}
 FINETUNING: dict[str, Any] = {"tf": "log", "steps": 1000}
-_PAPER = {"tf": "count", "baseline": "batch", "reward_sigma": 80.0, "cooldown": 0.0}
+_PAPER = {
+    "tokenizer": "vqvae",
+    "tf": "count",
+    "baseline": "batch",
+    "reward_sigma": 80.0,
+    "cooldown": 0.0,
+}
 PRESETS: dict[str, dict[str, Any]] = {
     "imagenet64": {**_PAPER, "batch_size": 32, "learning_rate": 8e-6},
     "bedroom256": {**_PAPER, "batch_size": 128, "learning_rate": 1e-5},
@@ -75,6 +125,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def _published(size: int, widths: tuple[int, ...], layers: int, time: str) -> dict[str, Any]:
+    """A network of Song et al., as the arguments of `UNet2DModel`."""
     plain = len(widths) - 3  # the three lowest resolutions have attention
     return {
         "sample_size": size,
@@ -101,10 +152,12 @@ NETWORKS: dict[str, dict[str, Any]] = {
         "resnet_time_scale_shift": "scale_shift",
     },
     "imagenet64": {
-        **_published(64, (192, 384, 576, 768), 3, "scale_shift"),
+        **_published(size=64, widths=(192, 384, 576, 768), layers=3, time="scale_shift"),
         "attn_norm_num_groups": 32,
     },
-    "bedroom256": _published(256, (256, 256, 512, 512, 1024, 1024), 2, "default"),
+    "bedroom256": _published(
+        size=256, widths=(256, 256, 512, 512, 1024, 1024), layers=2, time="default"
+    ),
 }
 
 
