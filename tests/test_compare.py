@@ -121,6 +121,24 @@ def test_models_are_ranked_in_the_order_given(outputs, command, reward, decodes)
         assert (figure["value"], figure["interval"]) == (expected["mean"], expected["interval"])
 
 
+@pytest.mark.parametrize("size", ["64", "native"])
+def test_a_reference_is_encoded_once_for_all_models(outputs, command, reward, monkeypatch, size):
+    kind = type(reward.tokenizer)
+    encode = kind.encode
+    counts = []
+
+    def counting(self, pixels, *options):
+        counts.append(len(pixels.values))
+        return encode(self, pixels, *options)
+
+    monkeypatch.setattr(kind, "encode", counting)
+    command("score", "poor", "truth", "--size", size)
+    of_two_folders = sum(counts)
+    counts.clear()
+    command("compare", *MODELS, *AGAINST, "--size", size)
+    assert sum(counts) == 2 * of_two_folders > 0
+
+
 def test_two_models_have_a_difference(outputs, command):
     result = command("compare", "poor", "truth", *AGAINST, "--json")
     assert result["difference"] == pytest.approx(result["mean_a"] - 1) and result["mean_b"] == 1

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import cast
@@ -15,14 +15,16 @@ from torch import Tensor
 from cige_fast.bank import Bank
 from cige_fast.base import ranks
 from cige_fast.data.batches import in_runs
+from cige_fast.data.images import Images
 from cige_fast.data.sources import Item, Pair
 from cige_fast.metrics.pixels import psnr, ssim
 from cige_fast.reward import Reward
+from cige_fast.tokenizers.tiles import Tiled
 
 BOUNDS = {"cige": (0.0, 1.0), "psnr": (0.0, math.inf), "ssim": (-1.0, 1.0)}
+_PIXEL_METRICS = {"psnr": psnr, "ssim": ssim}
 _GRIDS = 256  # of references, scored in one call
 Shape = tuple[int, ...]
-PixelMetric = Callable[[np.ndarray, np.ndarray], float]
 
 
 @dataclass(frozen=True)
@@ -56,14 +58,11 @@ class PairScorer:
     ) -> None:
         self.pairs = pairs
         self._bank = bank
-        self._pixel_metrics: dict[str, PixelMetric] = {
-            name: metric for name, metric in (("psnr", psnr), ("ssim", ssim)) if name in metrics
-        }
-        self._encoder: Reward | None = None
-        if reward is not None and reward.size == "native":
-            self._pixel_metrics["cige"] = lambda ours, theirs: float(reward([ours], [theirs]))
-        else:
-            self._encoder = reward
+        self._pixel_metrics = [name for name in metrics if name in _PIXEL_METRICS]
+        # The reward is one of these two, by whether it gives each image one grid of tokens.
+        is_native = reward is not None and reward.size == "native"
+        self._tiler = reward if is_native else None
+        self._encoder = None if is_native else reward
         if bank is not None:
             self._check_bank(bank)
 
@@ -80,6 +79,7 @@ class PairScorer:
 
         self._done = 0
         self._tokens: dict[Item, Tensor] = {}
+        self._tiles: dict[Item, Tiled] = {}
         self._pixels: dict[Item, np.ndarray] = {}
         self._shapes: set[Shape] = set()
         # Allocated once: small results that outlive the batches would fragment the heap.
@@ -102,7 +102,12 @@ class PairScorer:
             grids = self._encoder.tokenize(list(own.values()))
             self._tokens.update(zip(own, grids, strict=True))
             self._shapes.update(image.shape for image in own.values())
-        if self._pixel_metrics:
+        if self._tiler is not None:
+            for item, image in own.items():
+                images = Images([image], str(item), self._tiler.value_range)
+                device = self._tiler.working_device(images.device)
+                [self._tiles[item]] = self._tiler.tiled(images, device)
+        if self._pixel_metrics or self._tiler is not None:
             self._pixels.update(own)
         self._score_up_to(1 + max(self._places[item] for item in own))
 
@@ -130,11 +135,11 @@ class PairScorer:
         if self._encoder is not None:
             self._score_tokens(self._encoder, ready)
         for number in ready:
-            self._score_pixels(number)
+            self._score_at_own_size(number)
             for item in items_of(self.pairs[number]):
                 if self._last_pair[item] == number:
-                    self._tokens.pop(item, None)
-                    self._pixels.pop(item, None)
+                    for held in self._tokens, self._tiles, self._pixels:
+                        held.pop(item, None)
 
     def _reference_grids(self, pair: Pair) -> Sequence[Tensor]:
         if self._bank is not None:
@@ -155,28 +160,31 @@ class PairScorer:
                 scores = reward.score_tokens(ours, theirs.unflatten(0, (len(numbers), count)))
                 self._values["cige"][numbers] = scores.numpy()
 
-    def _score_pixels(self, number: int) -> None:
-        pair = self.pairs[number]
-        references = [item for item in pair.references if item in self._pixels]
-        if pair.generated not in self._pixels or not references:
+    def _score_at_own_size(self, number: int) -> None:
+        generated = self.pairs[number].generated
+        references = [item for item in self.pairs[number].references if item in self._pixels]
+        if generated not in self._pixels or not references:
             return
-        for name in self._pixel_metrics:
-            values = [self._compare(name, pair.generated, item) for item in references]
-            self._values[name][number] = fmean(values)
-
-    def _compare(self, metric: str, generated: Item, reference: Item) -> float:
         ours = self._pixels[generated]
-        theirs = self._pixels[reference]
-        if ours.shape != theirs.shape:
-            needs = "the native size" if metric == "cige" else metric
-            raise ValueError(
-                f"{needs} needs images of equal size, but {generated} is {_as_text(ours.shape)} "
-                f"and {reference} is {_as_text(theirs.shape)}"
-            )
-        try:
-            return self._pixel_metrics[metric](ours, theirs)
-        except ValueError as error:
-            raise ValueError(f"{generated}: {error}") from error
+        for item in references:
+            if self._pixels[item].shape != ours.shape:
+                raise ValueError(
+                    "psnr, ssim and the native size need images of equal size, but "
+                    f"{generated} is {_as_text(ours.shape)} and "
+                    f"{item} is {_as_text(self._pixels[item].shape)}"
+                )
+        if self._tiler is not None:
+            theirs = [self._tiles[item] for item in references]
+            score = self._tiler.score_tiled([self._tiles[generated]], [theirs]).item()
+            if math.isnan(score):  # which would pass for a pair that was skipped
+                raise ValueError(f"the tokenizer gave NaN for {generated} or its reference")
+            self._values["cige"][number] = score
+        for name in self._pixel_metrics:
+            try:
+                values = [_PIXEL_METRICS[name](ours, self._pixels[item]) for item in references]
+            except ValueError as error:
+                raise ValueError(f"{generated}: {error}") from error
+            self._values[name][number] = fmean(values)
 
 
 def shrinking_note(reward: Reward, shapes: Iterable[Shape]) -> str | None:
