@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import errno
 import io
 import json
 import os
@@ -114,7 +115,9 @@ def test_a_bank_brings_its_tokenizer_and_size(prompts, command):
     for part in "scores", "prompts", "signature":
         assert result[part] == expected[part]
     assert Path("page.html").read_text().count("<img") == 12
-    command("score", "samples.csv", "bank", "--tokenizer", "perceptual", fails="bank")
+    command(
+        "score", "samples.csv", "bank", "--tokenizer", "perceptual", fails="give --tokenizer vqvae"
+    )
     command("score", "samples.csv", "bank", "--size", "native", fails="holds no pixels")
 
 
@@ -166,6 +169,16 @@ def test_a_closed_standard_output_loses_no_file(blurred):
     os.close(writer)
     assert done.returncode == 141 and b"rror" not in done.stderr
     assert json.loads(Path("scores.json").read_text())["count"] == 20
+
+
+def test_a_failed_write_still_prints_the_result(blurred, monkeypatch, capsys):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", fail)
+    assert main(["score", *FOLDERS, "-o", "scores.csv", "--device", "cpu"]) == 1
+    printed = capsys.readouterr()
+    assert "over 20 pairs" in printed.out and "cannot write scores.csv" in printed.err
 
 
 def test_the_page_shows_the_extremes_and_keeps_text_as_text(prompts, command):

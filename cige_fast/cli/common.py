@@ -45,7 +45,7 @@ def make_reward(args: argparse.Namespace, bank: Bank | None = None) -> Reward:
     if bank is not None:
         tokenizer = tokenizer or bank.shipped_tokenizer
         size = bank.size if size is None else size
-    return Reward(
+    reward = Reward(
         tokenizer,
         args.index,
         beta=args.beta,
@@ -55,6 +55,17 @@ def make_reward(args: argparse.Namespace, bank: Bank | None = None) -> Reward:
         precision=args.precision,
         device=args.device,
     )
+    if (
+        bank is not None
+        and reward.size != "native"
+        and bank.encoding not in (None, reward.encoding)
+    ):
+        name = bank.shipped_tokenizer or "<the one that it was built with>"
+        raise ValueError(
+            "the bank was made with another tokenizer, size or precision; "
+            f"give --tokenizer {name} --precision {bank.precision}, and no --size"
+        )
+    return reward
 
 
 def read_references(path: str, args: argparse.Namespace) -> Source | Bank:

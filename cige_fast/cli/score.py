@@ -44,6 +44,7 @@ class Run:
     scores: list[float]
     estimate: Estimate
     skipped: list[str]
+    note: str | None
     reward: Reward
     bank: Bank | None
 
@@ -92,16 +93,15 @@ def run(args: argparse.Namespace) -> None:
             scores=scores.tolist(),
             estimate=bootstrap(scores, BOUNDS["cige"], groups=groups),
             skipped=unreadable.names,
+            note=found.note,
             reward=reward,
             bank=bank,
         )
-        if args.output:
-            is_csv = args.output.suffix.lower() == ".csv"
-            _write(args.output, _csv(result) if is_csv else as_json(_summary(result)))
-        if args.report:
-            _write(args.report, _page(result, found.note))
-    remark(found.note)
-    print(as_json(_summary(result)) if args.json else _text(result))
+        try:
+            _write_files(result, args.output, args.report)
+        finally:  # a full disk must not lose the result as well
+            remark(found.note)
+            print(as_json(_summary(result)) if args.json else _text(result))
 
 
 def _read_pairs(args: argparse.Namespace) -> tuple[Pairing, Bank | None]:
@@ -112,6 +112,14 @@ def _read_pairs(args: argparse.Namespace) -> tuple[Pairing, Bank | None]:
     if Path(args.generated).suffix.lower() not in manifest.EXTENSIONS:
         raise ValueError("give GENERATED and REFERENCE, or one CSV or JSON Lines manifest")
     return read_pairs(args.generated, args.key, missing_ok=args.skip_unreadable), None
+
+
+def _write_files(result: Run, scores: Path | None, report: Path | None) -> None:
+    if scores:
+        is_csv = scores.suffix.lower() == ".csv"
+        _write(scores, _csv(result) if is_csv else as_json(_summary(result)))
+    if report:
+        _write(report, _page(result))
 
 
 def _write(path: Path, text: str) -> None:
@@ -159,12 +167,12 @@ def _reference_names(pair: Pair) -> list[str]:
     return [str(item) for item in pair.references] or [f"bank[{pair.group}]"]
 
 
-def _page(result: Run, note: str | None) -> str:
+def _page(result: Run) -> str:
     facts = [result.reward.signature, f"paired {result.pairing.rule}"]
     if result.skipped:
         facts.append(f"{counted(len(result.skipped), 'unreadable image')} left out")
-    if note:
-        facts.append(note)
+    if result.note:
+        facts.append(result.note)
     worst, best = page.extremes(result.scores, page.SHOWN)
     return page.render(
         headline=result.headline(),

@@ -25,7 +25,7 @@ def add_command(commands: Commands) -> None:
     parser = commands.add_parser(
         "compare",
         help="rank models' images against the same references",
-        description="Gives each model's mean with its interval, and a paired test against the best.",
+        description="Gives each model's mean and its interval, and tests it against the best.",
     )
     parser.add_argument(
         "models",
