@@ -135,7 +135,7 @@ std::unique_ptr<IntegerFilters> integer_filters(const Array<int8_t>& weights,
                                                 const Array<int32_t>& scale,
                                                 const Array<int32_t>& bias, int stride, int kind) {
   require(weights.ndim() == 4 && weights.size() && weights.shape(1) == weights.shape(2) &&
-              kind >= 0 && kind <= static_cast<int>(LayerKind::kHead),
+              kind >= 0 && kind <= static_cast<int>(LayerKind::kLastHead),
           "weights must be [O, k, k, I], and of a known kind");
   const int64_t outputs = weights.shape(0), kernel = weights.shape(1), inputs = weights.shape(3);
   const auto layer = static_cast<LayerKind>(kind);
@@ -162,7 +162,7 @@ py::array integer_conv(const IntegerFilters& filters, const Array<uint8_t>& valu
   const std::vector<py::ssize_t> shape{in.count, height, width, filters.outputs};
   const float* added = coarser ? coarser->data() : nullptr;
   const auto fill = [&](void* out) { filters.conv(in, added, out, threads); };
-  if (filters.kind == LayerKind::kHead) return filled<float>(shape, fill);
+  if (filters.kind >= LayerKind::kHead) return filled<float>(shape, fill);
   return filled<uint8_t>(shape, fill);
 }
 

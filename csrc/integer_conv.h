@@ -89,8 +89,10 @@ class PackedIntegerFilters final : public IntegerFilters {
         case LayerKind::kResidual:
           return fill<LayerKind::kResidual>(in, band, out);
         case LayerKind::kHead:
+        case LayerKind::kLastHead:
           fill<LayerKind::kHead>(in, band, out);
           if (coarser) add_enlarged(coarser, band, static_cast<float*>(out));
+          if (kind == LayerKind::kLastHead) apply_checkerboard(band, static_cast<float*>(out));
       }
     });
   }
@@ -148,7 +150,8 @@ class PackedIntegerFilters final : public IntegerFilters {
     std::copy_n(corners, kRows, rows);
     IntegerTile sums;
     for (int64_t dy = 0; dy < kernel; ++dy, panel += words * kIntegerPanel)
-      add_products<(kKind == LayerKind::kStem ? 1 : kRunWords)>(sums, rows, dy * pitch, words, panel);
+      add_products<(kKind == LayerKind::kStem ? 1 : kRunWords)>(sums, rows, dy * pitch, words,
+                                                                panel);
     CIGE_UNROLL
     for (int c = 0; c < kIntegerVectors; ++c) {
       const Words scale = load<Words>(&scale_[output + c * kLanes]);
@@ -195,6 +198,15 @@ class PackedIntegerFilters final : public IntegerFilters {
         }
       }
     }
+  }
+
+  // Clears the second half of an even cell's outputs, and the first half of an odd one's.
+  void apply_checkerboard(const Band& band, float* out) const {
+    out += band.first_pixel() * outputs;
+    for (int64_t y = band.top; y < band.top + band.rows; ++y)
+      for (int64_t x = 0; x < band.width; ++x, out += outputs)
+        for (int64_t o = band.first_output; o < band.last_output; o += kLanes)
+          if ((o >= outputs / 2) != (x + y) % 2) store(out + o, Floats{});
   }
 
   Buffer<uint32_t> weights_;

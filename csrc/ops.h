@@ -81,7 +81,7 @@ struct Filters {
 };
 
 // The order is that of `Kind` in cige_fast/ops/integer_conv.py, which defines each.
-enum class LayerKind { kStem, kPlain, kResidual, kHead };
+enum class LayerKind { kStem, kPlain, kResidual, kHead, kLastHead };
 
 struct ByteMaps {
   const uint8_t* values;  // [count, height, width, channels]

@@ -93,7 +93,7 @@ class Resizer {
   // Returns whether all the values that it read are within reach of the range.
   template <class T>
   bool combine_rows(const T* source, int64_t top, int64_t rows, float* sums) const {
-    Extremes seen{splat<Floats>(low_), splat<Floats>(low_)};
+    Extremes seen{};
     const int64_t end = down_.first[top + rows - 1] + down_.span;
     int64_t begin = 0;  // the first row of sums that still needs source rows
     for (int64_t y = down_.first[top]; y < end; y += kGroup) {
@@ -112,8 +112,7 @@ class Resizer {
         add_lines(lines, group, sums + begin * pitch_ + plane * plane_pitch_, seen);
       }
     }
-    return (lane_min(seen.lowest) - low_) / span_ >= -kOvershoot &&
-           (-lane_min(-seen.highest) - low_) / span_ <= 1 + kOvershoot;
+    return lane_min(seen.lowest) >= -kOvershoot && -lane_min(-seen.highest) <= 1 + kOvershoot;
   }
 
   template <class T>
@@ -138,7 +137,7 @@ class Resizer {
   __attribute__((noinline)) void add_values(const T* const* lines, int64_t length,
                                             const Group& group, float* __restrict sums,
                                             Extremes& seen) const {
-    const Floats low = splat<Floats>(low_), high = splat<Floats>(low_ + span_);
+    const float low = low_, span = span_;
     const int64_t count = group.count, pitch = pitch_;
     Floats lowest = seen.lowest, highest = seen.highest;
     for (int64_t x = 0; x < length; x += kWide * kLanes) {
@@ -146,12 +145,12 @@ class Resizer {
       CIGE_UNROLL
       for (int i = 0; i < kGroup; ++i) CIGE_UNROLL
       for (int w = 0; w < kWide; ++w) {
-        Floats v = as_floats(lines[i] + x + w * kLanes);
+        // A true division gives bytes, and floats made from them, the very same result.
+        Floats v = (as_floats(lines[i] + x + w * kLanes) - low) / span;
         if constexpr (std::is_same_v<T, float>) {
-          // These give their second argument if either is NaN, so NaN reaches the result.
           lowest = least(v, lowest);
           highest = greatest(v, highest);
-          v = least(high, greatest(low, v));
+          v = clamped(v);
         }
         values[i][w] = v;
       }
@@ -177,7 +176,6 @@ class Resizer {
       copy_transposed(sums + x, pitch_, columns + x * kLanes, kLanes);
     const int64_t colour_step = (planes_ == 1 ? 1 : plane_pitch_) * kLanes;
     const int64_t x_step = 3 / planes_ * kLanes, taps = across_.span;
-    const float low = low_, per_span = 1 / span_;
     for (int64_t x = 0; x < width_; ++x) {
       const float* from = columns + across_.first[x] * x_step;
       const float* weights = &across_.weights[x * taps];
@@ -185,15 +183,18 @@ class Resizer {
       for (int64_t tap = 0; tap < taps; ++tap, from += x_step) CIGE_UNROLL
       for (int c = 0; c < 3; ++c) colours[c] += weights[tap] * load<Floats>(from + c * colour_step);
       CIGE_UNROLL
-      for (int c = 0; c < 3; ++c)
-        store(results + (3 * x + c) * kLanes,
-              least(splat<Floats>(1.f), greatest(Floats{}, (colours[c] - low) * per_span)));
+      for (int c = 0; c < 3; ++c) store(results + (3 * x + c) * kLanes, clamped(colours[c]));
     }
     const int64_t whole = rows == kLanes ? values / kLanes * kLanes : 0;
     for (int64_t x = 0; x < whole; x += kLanes)
       copy_transposed(results + x * kLanes, kLanes, out + x, values);
     for (int64_t row = 0; row < rows; ++row)
       for (int64_t x = whole; x < values; ++x) out[row * values + x] = results[x * kLanes + row];
+  }
+
+  // least() and greatest() give their second argument if either is NaN, so NaN passes through.
+  static CIGE_INLINE Floats clamped(Floats v) {
+    return least(splat<Floats>(1.f), greatest(Floats{}, v));
   }
 
   static CIGE_INLINE void copy_transposed(const float* from, int64_t from_pitch, float* to,
@@ -210,8 +211,8 @@ class Resizer {
   int64_t height_, width_;
   float low_, span_;
   Taps down_, across_;
-  int planes_;             // 1 if the colours are interleaved, or else 3
-  int64_t length_, step_;  // the values in a line of one plane, and the distance between them
+  int planes_;                   // 1 if the colours are interleaved, or else 3
+  int64_t length_, step_;        // the values in a line of one plane, and the distance between them
   int64_t plane_pitch_, pitch_;  // in the sums, between planes and between rows
 };
 

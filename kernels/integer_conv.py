@@ -19,6 +19,7 @@ ROOT_FLOOR = tl.constexpr(6)
 STEM = tl.constexpr(0)
 RESIDUAL = tl.constexpr(2)
 HEAD = tl.constexpr(3)
+LAST_HEAD = tl.constexpr(4)
 CENTRE = tl.constexpr(128)  # taken from each input, as the tensor cores multiply signed bytes
 PIXELS = 64
 
@@ -100,7 +101,9 @@ def _integer_conv(
     if KIND == STEM:
         root = tl.sqrt_rn((tl.maximum(out, 0) + ROOT_OFFSET).to(tl.float32))
         out = root.to(tl.int32) - ROOT_FLOOR
-    if KIND != HEAD:
+    if KIND == LAST_HEAD:
+        out = tl.where((out_y + out_x) % 2 == channels // (OUTPUTS // 2), out, 0)
+    if KIND < HEAD:
         out = tl.minimum(tl.maximum(out, 0), TOP)
     tl.store(out_ptr + first * OUTPUTS + offsets, out.to(out_ptr.dtype.element_ty), live)
 
@@ -126,7 +129,7 @@ def integer_conv(
     batch, height, width, inputs = values.shape
     outputs, kernel, _, _ = filters.weights.shape
     shape = batch, ceil_div(height, stride), ceil_div(width, stride), outputs
-    out = values.new_empty(shape, dtype=torch.float32 if kind == HEAD.value else torch.uint8)
+    out = values.new_empty(shape, dtype=torch.float32 if kind >= HEAD.value else torch.uint8)
     total = out.numel() // outputs
     channels = 32 if outputs % 64 else 64
     launch(

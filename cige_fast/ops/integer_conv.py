@@ -30,6 +30,12 @@ class Kind(enum.IntEnum):
     PLAIN = 1  # x, clamped from 0 to TOP
     RESIDUAL = 2  # x plus the layer's input, clamped from 0 to TOP
     HEAD = 3  # x as float32, plus the enlarged output of a coarser head
+    LAST_HEAD = 4  # as HEAD, times `checkerboard`
+
+    @property
+    def is_head(self) -> bool:
+        """Whether a layer of this kind is linear, and gives float32."""
+        return self >= Kind.HEAD
 
     @property
     def largest_input(self) -> int:
@@ -112,6 +118,16 @@ def enlarged(coarser: Tensor, height: int, width: int) -> Tensor:
     return planes.permute(0, 2, 3, 1)[:, :height, :width]
 
 
+def checkerboard(like: Tensor) -> Tensor:
+    """The bool [H, W, C] mask for a [B, H, W, C] map that gives each cell half of the channels.
+
+    A cell keeps the first half if its row and column add up to an even number, or else the second.
+    """
+    rows, columns, channels = (torch.arange(side, device=like.device) for side in like.shape[1:])
+    is_odd = (rows[:, None] + columns) % 2 == 1
+    return is_odd[..., None] == (channels >= len(channels) // 2)
+
+
 def reference(values: Tensor, coarser: Tensor | None, layer: IntegerLayer) -> Tensor:
     """The layer in float64, which holds all of its integers exactly."""
     inputs = in_float64(values)
@@ -122,9 +138,11 @@ def reference(values: Tensor, coarser: Tensor | None, layer: IntegerLayer) -> Te
     weight = layer.weight.permute(0, 3, 1, 2).to(inputs)
     sums = F.conv2d(planes, weight, stride=layer.stride).permute(0, 2, 3, 1).round()
     out = ((sums * layer.scale.to(inputs) + layer.bias.to(inputs)) / 2**SHIFT).floor()
-    if layer.kind is Kind.HEAD:
+    if layer.kind.is_head:
         if coarser is not None:
             out += enlarged(in_float64(coarser), out.shape[1], out.shape[2]).floor()
+        if layer.kind is Kind.LAST_HEAD:
+            out *= checkerboard(out)
         return out.float().contiguous()
     if layer.kind is Kind.RESIDUAL:
         out += inputs
@@ -137,7 +155,7 @@ def _empty(values: Tensor, coarser: Tensor | None, handle: str, backend: str) ->
     layer = IntegerLayer.find(handle)
     batch, height, width, _ = values.shape
     shape = batch, -(-height // layer.stride), -(-width // layer.stride), len(layer.bias)
-    return values.new_empty(shape, dtype=torch.float32 if layer.kind is Kind.HEAD else torch.uint8)
+    return values.new_empty(shape, dtype=torch.float32 if layer.kind.is_head else torch.uint8)
 
 
 def _integer_conv(values: Tensor, coarser: Tensor | None, handle: str, backend: str) -> Tensor:

@@ -53,7 +53,15 @@ class TokenPolicy:
         shape = len(self.ids), samples
         uniform = torch.rand(shape, generator=generator, dtype=torch.float32, device=device)
         edges = self.probabilities[:, :-1].cumsum(1)
-        return torch.searchsorted(edges, uniform.to(edges.device), right=True)
+        uniform = uniform.to(edges.device)
+        if not edges.is_cpu:
+            return torch.searchsorted(edges, uniform, right=True)
+        # On a CPU, counting the edges that a draw has passed is several times as fast.
+        places = torch.zeros_like(uniform)
+        passed = torch.empty_like(uniform)
+        for edge in edges.T:
+            places += torch.ge(uniform, edge[:, None], out=passed)
+        return places.long()
 
     def tokens(self, choices: Tensor) -> Tensor:
         """[samples, ...] ids."""

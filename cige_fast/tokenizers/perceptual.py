@@ -12,7 +12,7 @@ from cige_fast.base import storage
 from cige_fast.base.choices import Backend, Precision
 from cige_fast.data.images import Pixels, Size
 from cige_fast.ops.codebook import Codebook
-from cige_fast.ops.integer_conv import IntegerLayer, Kind
+from cige_fast.ops.integer_conv import IntegerLayer, Kind, checkerboard
 from cige_fast.tokenizers.protocol import FILE, FORMAT_VERSION, Quantizer
 
 
@@ -60,8 +60,11 @@ class PerceptualTokenizer(Quantizer):
     """Tokens that follow what people see: local structure, texture, colour and some content.
 
     A stem and three stages give features at strides 8, 16 and 32. Each stage's head projects its
-    features to the latent space, where they are enlarged and summed. Pixels are rounded to 8 bits
-    and all that follows is in integers, so the latents do not depend on the device or `precision`.
+    features to the latent space, where they are enlarged and summed. Half of that space holds
+    structure and half appearance, and the cells keep one half or the other in a checkerboard.
+
+    Pixels are rounded to 8 bits and all that follows is in integers, so the latents depend on
+    neither the device nor `precision`.
     """
 
     size = (256, 256)
@@ -91,7 +94,8 @@ class PerceptualTokenizer(Quantizer):
                 layers.append(_layer(self.weights, name, shape, 1, Kind.RESIDUAL))
             self.stages.append(layers)
             shape = LATENT_DIM, 1, 1, channels
-            self.heads.append(_layer(self.weights, f"heads.{level}", shape, 1, Kind.HEAD))
+            kind = Kind.HEAD if level else Kind.LAST_HEAD
+            self.heads.append(_layer(self.weights, f"heads.{level}", shape, 1, kind))
             inputs = channels
 
     def grid(self, size: Size) -> Size:
@@ -137,7 +141,7 @@ class PerceptualTokenizer(Quantizer):
 
     def backward(self, gradient: Tensor, found: _Activations) -> Tensor:
         """The gradient at the [B, H, W, 3] pixels, given that at the latents of a forward pass."""
-        at_heads = [gradient]
+        at_heads = [gradient * checkerboard(gradient)]
         for _ in STAGES[1:]:
             at_heads.append(_coarser_gradient(at_heads[-1]))
         for level in reversed(range(len(STAGES))):

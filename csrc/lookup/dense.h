@@ -176,6 +176,25 @@ __attribute__((noinline)) void measure_chunk(const Screen& screen, const Probe* 
   }
 }
 
+// A measure that at least `wanted` codes of a chunk do not exceed, and few more: the wanted-th
+// least of the minima of disjoint groups. Neighbouring codes fall into different groups.
+inline float shortlist_bound(const float* measures, int size, int wanted) {
+  constexpr int kGroups = 2 * kMaxNearest, kVectors = kGroups / kLanes;
+  float minima[kGroups];
+  for (int v = 0; v < kVectors; ++v) {
+    Floats low = splat<Floats>(std::numeric_limits<float>::max());  // the padding is beyond it
+    for (int i = v * kLanes; i < size; i += kGroups) low = least(low, load<Floats>(measures + i));
+    store(minima + v * kLanes, low);
+  }
+  Ints at_or_below[kVectors] = {};
+  for (const float minimum : minima) CIGE_UNROLL
+  for (int v = 0; v < kVectors; ++v) at_or_below[v] -= minimum <= load<Floats>(minima + v * kLanes);
+  Floats bound = splat<Floats>(INFINITY);
+  for (int v = 0; v < kVectors; ++v)
+    bound = at_or_below[v] >= wanted ? least(bound, load<Floats>(minima + v * kLanes)) : bound;
+  return lane_min(bound);
+}
+
 // Offers the codes of one chunk that may matter, the likeliest first. False past `most` offers.
 template <class Q, class Screen>
 bool offer_chunk(const Screen& screen, const ExactCodes& exact, const Probe& probe, int64_t first,
@@ -200,11 +219,16 @@ bool offer_chunk(const Screen& screen, const ExactCodes& exact, const Probe& pro
         exact.offer(query, first + i);
         measures[i] = INFINITY;
         if (once || query.reach < 0 || query.offers > most) return;
-        limit = current_limit();
+        limit = std::min(limit, current_limit());
       }
     }
   };
-  offer_up_to(lowest, true);
+  if constexpr (std::is_same_v<Q, Shortlist>) {
+    if (query.count < query.wanted)
+      offer_up_to(shortlist_bound(measures, size, query.wanted), false);
+  } else {
+    offer_up_to(lowest, true);
+  }
   if (query.reach >= 0) offer_up_to(current_limit(), false);
   return query.offers <= most;
 }

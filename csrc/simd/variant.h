@@ -31,6 +31,6 @@ namespace {
 }  // namespace
 
 extern const Variant variant = {
-    kName,       make_codes, make_filters, make_integer_filters, patches,
-    pixel_bytes, resize,     block_hash,   score,                credit,
+    kName,      make_codes, make_filters, make_integer_filters, patches, pixel_bytes, resize,
+    block_hash, score,      credit,
 };
