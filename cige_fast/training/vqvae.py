@@ -2,46 +2,32 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
-from tqdm import tqdm, trange
+from tqdm import trange
 
 from cige_fast.data import damage
-from cige_fast.data.files import StoredImage, read_any
 from cige_fast.index import Index
 from cige_fast.models.perceptual import PerceptualLoss
 from cige_fast.tokenizers.vqvae import VQVAE
 from cige_fast.training.descent import Descent
 from cige_fast.training.networks import Decoder, Encoder, MovingCodebook
+from cige_fast.training.photos import with_short_side
 from cige_fast.training.recipes import TokenizerRecipe
 from cige_fast.training.seeding import seeded
 
 CROP = 64
 SHORT_SIDES = (192, 256, 320)  # each photo is kept in memory at these scales
-MAX_PHOTOS = 10_000
-MAX_ASPECT = 4
 VIEWS = 8  # of each photo in the index
 
 
-def load_photos(paths: Sequence[Path | StoredImage]) -> list[list[np.ndarray]]:
-    """Each photo at each of the training scales; of a panorama, only its start."""
-    if len(paths) > MAX_PHOTOS:
-        raise ValueError(f"training holds at most {MAX_PHOTOS:,} photos, not {len(paths):,}")
-    photos = []
-    for path in tqdm(paths, desc="reading", unit="photo", disable=None):
-        pixels = read_any(path)
-        short = min(pixels.shape[:2])
-        photo = Image.fromarray(pixels[: MAX_ASPECT * short, : MAX_ASPECT * short])
-        sizes = [
-            (photo.width * side // short, photo.height * side // short) for side in SHORT_SIDES
-        ]
-        photos.append([np.asarray(photo.resize(size)) for size in sizes])
-    return photos
+def at_each_scale(photo: Image.Image) -> list[np.ndarray]:
+    """The photo's pixels at each of the training scales."""
+    return [np.asarray(with_short_side(photo, side)) for side in SHORT_SIDES]
 
 
 def _sample(
@@ -54,7 +40,9 @@ def _sample(
 
     Every twin is JPEG-coded; half are shifted by a pixel, and half are blended with noise.
     """
-    count, crops, twins = recipe.batch_size, [], []
+    count = recipe.batch_size
+    crops = []
+    twins = []
     for number, choice in enumerate(rng.integers(len(photos), size=count)):
         photo = photos[choice]
         top, left = rng.integers(1, np.subtract(photo.shape[:2], CROP))
@@ -77,9 +65,11 @@ def index_of_views(photos: Sequence[Sequence[np.ndarray]], tokenizer: VQVAE, see
     def views(photo: np.ndarray) -> Iterator[np.ndarray]:
         for number in range(VIEWS):
             sides = np.array(photo.shape[:2])
-            height, width = kept = (sides * (rng.uniform(0.6, 1) if number else 1)).astype(int)
+            share = rng.uniform(0.6, 1) if number else 1
+            kept = (sides * share).astype(int)
             top, left = rng.integers(sides - kept + 1)
-            yield photo[top : top + height, left : left + width][:, :: 1 - number % 2 * 2]
+            crop = photo[top : top + kept[0], left : left + kept[1]]
+            yield crop[:, ::-1] if number % 2 else crop
 
     return Index.build((tokenizer(list(views(scales[-1]))) for scales in photos), 2, tokenizer)
 
@@ -97,7 +87,8 @@ def _train(
 ) -> VQVAE:
     rng = np.random.default_rng(recipe.seed)
     scaled = [photo for scales in photos for photo in scales]
-    encoder, decoder = Encoder(), Decoder()
+    encoder = Encoder()
+    decoder = Decoder()
     # Each code averages its last 25 latents or so, whatever the batch size.
     latents_per_step = recipe.batch_size * (CROP // 8) ** 2
     decay = max(0.5, 1 - latents_per_step / (25 * recipe.codebook_size))

@@ -1,5 +1,6 @@
 """The options of `cige tokenizer`."""
 
+import argparse
 from pathlib import Path
 
 from cige_fast.cli.parsers.options import (
@@ -7,26 +8,52 @@ from cige_fast.cli.parsers.options import (
     add_actions,
     add_device,
     add_settings,
+    add_source_options,
     runs,
 )
-from cige_fast.training.recipes import TokenizerRecipe
+from cige_fast.training.recipes import DistillationRecipe, TokenizerRecipe
+
+PHOTOS = "a folder or other source of photos"
 
 
 def add_command(commands: Commands) -> None:
-    actions = add_actions(commands, "tokenizer", "make a tokenizer")
-    parser = actions.add_parser("fit", help="k-means on a pretrained backbone's patch features")
-    parser.add_argument("source", metavar="SOURCE")
-    parser.add_argument("-o", "--output", metavar="FOLDER", type=Path, required=True)
-    parser.add_argument("--backbone", default="facebook/dinov2-small", help="default: %(default)s")
-    for option, default in ("--codebook-size", 1024), ("--size", 224), ("--seed", 0):
-        parser.add_argument(option, type=int, default=default, help="default: %(default)s")
-    add_device(parser)
-    runs(parser, "tokenizer:run_fit")
-    parser = actions.add_parser(
-        "train", help="train a VQ-VAE, and its index, on a folder of photos"
+    """Declares the command's three actions."""
+    actions = add_actions(commands, "tokenizer", "make a tokenizer, with its index")
+
+    parser = _add_action(actions, "distil", "train a perceptual tokenizer on a teacher's features")
+    parser.add_argument("sources", metavar="SOURCE", nargs="+", help=PHOTOS)
+    parser.add_argument(
+        "--student",
+        metavar="FILE",
+        type=Path,
+        help="the student.safetensors of an earlier run: fit a new codebook and index to it, "
+        "and train nothing",
     )
-    parser.add_argument("source", metavar="SOURCE")
-    parser.add_argument("-o", "--output", metavar="FOLDER", type=Path, required=True)
+    add_settings(parser, DistillationRecipe)
+
+    parser = _add_action(actions, "fit", "cluster a pretrained backbone's patch features")
+    parser.add_argument("source", metavar="SOURCE", help=PHOTOS)
+    for option, default, about in (
+        ("--backbone", "facebook/dinov2-small", "a transformers vision model"),
+        ("--codebook-size", 1024, "how many codes the tokenizer has"),
+        ("--size", 224, "the side in pixels that images are resized to"),
+        ("--seed", 0, "the seed of the sampled patches and the first codes"),
+    ):
+        parser.add_argument(
+            option, type=type(default), default=default, help=f"{about}; default: {default}"
+        )
+
+    parser = _add_action(actions, "train", "train a VQ-VAE, the paper's kind of tokenizer")
+    parser.add_argument("source", metavar="SOURCE", help=PHOTOS)
     add_settings(parser, TokenizerRecipe)
+
+
+def _add_action(actions: Commands, name: str, summary: str) -> argparse.ArgumentParser:
+    parser = actions.add_parser(name, help=summary, description=summary)
+    parser.add_argument(
+        "-o", "--output", metavar="FOLDER", type=Path, required=True, help="a new folder to write"
+    )
+    add_source_options(parser, key=False, skip=False)
     add_device(parser)
-    runs(parser, "tokenizer:run_train")
+    runs(parser, f"tokenizer:run_{name}", alone=True)
+    return parser

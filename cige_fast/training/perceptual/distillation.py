@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.nn import functional as F
 from tqdm import trange
 
+from cige_fast.models.pyramid import Pyramid
 from cige_fast.training.descent import Descent
 from cige_fast.training.perceptual.muon import ConvolutionMuon
 from cige_fast.training.perceptual.student import Student
-from cige_fast.training.perceptual.teacher import LEVELS, Pyramid, Teacher, under_crops
+from cige_fast.training.perceptual.teacher import LEVELS, Teacher, under_crops
 from cige_fast.training.perceptual.views import SIDE, Views, as_batch
 from cige_fast.training.recipes import DistillationRecipe
 from cige_fast.training.seeding import seeded
@@ -61,9 +62,8 @@ def distil(
     recent: collections.deque[Lesson] = collections.deque(maxlen=kept)
     while len(recent) < FEWEST_RECENT:
         recent.extend(_lessons(views, teacher, device))
-    finest, fine, *coarse = teacher.widths
     with seeded(recipe.seed):
-        student = Student([finest + fine, *coarse])
+        student = Student(teacher.widths)
     student.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     descent = _descent(student)
     progress = trange(recipe.steps, desc="distilling", unit="step", disable=None)
@@ -119,8 +119,7 @@ def _loss(
         for lesson, (left, top) in zip(lessons, corners.tolist(), strict=True)
     ]
     at_stride_8, *coarse = student(as_batch(pictures, device))
-    finest_widths = [len(features) for features in lessons[0].features[:2]]
-    predictions = [*at_stride_8.split(finest_widths, 1), *coarse]
+    predictions = [*at_stride_8.split(student.level_widths[:2], 1), *coarse]
     losses = []
     for number, (level, predicted) in enumerate(zip(LEVELS, predictions, strict=True)):
         features = torch.stack([lesson.features[number] for lesson in lessons])

@@ -24,14 +24,14 @@ def integer_weights(student: Student, projection: Projection) -> dict[str, Tenso
             kind = Kind.PLAIN if block.halves else Kind.RESIDUAL
             bias = LEVELS_PER_UNIT * fused.bias
             weights |= _layer(f"stages.{level}.{number}", fused.weight, bias, kind)
-    blocks = projection.matrix.split(student.widths)
+    blocks = projection.matrix.to(weight.device).split(student.widths)
     for level, head in enumerate(student.heads):
         # The head's outputs are a correction of the finer level, if there is one, and its own.
         matrix = LATENT_LENGTH * torch.cat(blocks[max(0, level - 1) : level + 1]).T
         weight = matrix @ head.weight.flatten(1) / LEVELS_PER_UNIT
         bias = matrix @ head.bias
         if level == 0:
-            bias -= LATENT_LENGTH * projection.mean @ projection.matrix
+            bias -= LATENT_LENGTH * (projection.mean @ projection.matrix).to(bias.device)
         weights |= _layer(f"heads.{level}", weight[..., None, None], bias, Kind.HEAD)
     return weights
 

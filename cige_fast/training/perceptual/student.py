@@ -1,11 +1,15 @@
 """The trainable form of the perceptual tokenizer's network."""
 
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cige_fast.base import storage
 from cige_fast.tokenizers.perceptual import STAGES, STEM_CHANNELS, STEM_KERNEL, STEM_STRIDE
 
+FORMAT_VERSION = 1
 CEILING = 6.0  # activations are clamped to it, so that integers of one scale can hold them
 # The stem's square root. ROOT_OFFSET and ROOT_FLOOR of the integer layer follow from these.
 ROOT_GAIN = 3.0
@@ -70,12 +74,15 @@ class Student(nn.Module):
     """Predicts a teacher's features at strides 8, 16 and 32.
 
     Args:
-        widths: how many features the teacher has at each of those strides.
+        level_widths: how many features the teacher has at each of its four levels, the first two
+            of which are at stride 8.
     """
 
-    def __init__(self, widths: list[int]) -> None:
+    def __init__(self, level_widths: list[int]) -> None:
         super().__init__()
-        self.widths = widths
+        self.level_widths = level_widths
+        widths = [level_widths[0] + level_widths[1], *level_widths[2:]]
+        self.widths = widths  # at each stride
         self.stem = Stem()
         self.stages = nn.ModuleList()
         self.heads = nn.ModuleList()
@@ -102,3 +109,17 @@ class Student(nn.Module):
                 maps[-1] = maps[-1] + correction
             maps.append(predicted[:, -width:])
         return maps
+
+    def save(self, path: storage.PathLike) -> None:
+        """Writes the weights to one file."""
+        weights = {name: part.cpu() for name, part in self.state_dict().items()}
+        storage.save(path, "student", FORMAT_VERSION, weights, {"level_widths": self.level_widths})
+
+    @classmethod
+    def load(cls, path: storage.PathLike) -> Self:
+        """Reads a file that `save` wrote, ready for inference."""
+        stored = storage.load(path, "student", FORMAT_VERSION)
+        with torch.random.fork_rng([]):
+            student = cls(stored.settings["level_widths"])
+        student.load_state_dict(stored.tensors)
+        return student.eval()

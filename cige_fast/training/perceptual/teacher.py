@@ -1,15 +1,15 @@
 """What the perceptual tokenizer learns to predict: whitened features of a pretrained network."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from cige_fast.models.pyramid import Pyramid
+
 MOST_FEATURES = 64  # of each level
-# From [B, 3, H, W] images in [0, 1] to feature maps at strides 4, 8, 16 and 32.
-Pyramid = Callable[[Tensor], list[Tensor]]
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,17 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageFont
 from PIL.Image import Resampling
 from torch import Tensor
 
+from cige_fast.training.photos import with_short_side
+
 SIDE = 256
+MOST_SHORT_SIDE = 640
 SIZE = (SIDE, SIDE)
 Edit = Callable[[Image.Image], Image.Image]
+
+
+def shrunk(photo: Image.Image) -> Image.Image:
+    """A photo no larger than its crops need."""
+    return with_short_side(photo, MOST_SHORT_SIDE) if min(photo.size) > MOST_SHORT_SIDE else photo
 
 
 def as_batch(pictures: Sequence[Image.Image], device: torch.device) -> Tensor:
@@ -89,17 +97,33 @@ class Views:
         """The picture with part of another laid on it, or with another showing through."""
         if self.chance(0.3):
             return Image.blend(image, self.crop(), self.rng.uniform(0.2, 0.5))
-        return Image.composite(self.crop(), image, self._outline())
+        return Image.composite(self.crop(), image, self.outline())
 
     def on_backdrop(self, image: Image.Image) -> Image.Image:
         """A rounded or rectangular cut-out of the picture on a plain colour."""
-        backdrop = Image.new("RGB", SIZE, self._plain_colour())
+        backdrop = self.blank()
         if self.chance(0.7):
-            return Image.composite(image, backdrop, self._outline())
+            return Image.composite(image, backdrop, self.outline())
         size = self.rng.integers(SIDE // 3, SIDE - 24, 2)
         corner = self.rng.integers(SIDE - size)
         backdrop.paste(image.resize(size.tolist(), Resampling.BICUBIC), corner.tolist())
         return backdrop
+
+    def blank(self) -> Image.Image:
+        """One plain colour, most often white."""
+        return Image.new("RGB", SIZE, self._plain_colour())
+
+    def contact_sheet(self) -> Image.Image:
+        """Four small cut-outs on one plain colour."""
+        sheet = self.blank()
+        half = SIDE // 2
+        for quarter in (0, 0), (0, half), (half, 0), (half, half):
+            size = self.rng.integers(60, half - 16, 2)
+            corner = quarter + self.rng.integers(4, half - 3 - size)
+            cut_out = self.crop().resize((160, 160)).crop((0, 0, *size.tolist()))
+            mask = self.outline().resize(cut_out.size) if self.chance(0.6) else None
+            sheet.paste(cut_out, corner.tolist(), mask)
+        return sheet
 
     def with_bars(self, image: Image.Image) -> Image.Image:
         """The picture between two plain bars, above and below or at its sides."""
@@ -174,7 +198,7 @@ class Views:
         colours = [white, [0, 0, 0], grey, self.rng.integers(256, size=3)]
         return tuple(map(int, colours[self.rng.choice(4, p=[0.45, 0.2, 0.2, 0.15])]))
 
-    def _outline(self) -> Image.Image:
+    def outline(self) -> Image.Image:
         """The mask of a rounded, irregular shape."""
         angles = np.linspace(0, 2 * np.pi, 64, endpoint=False)
         waves = np.arange(2, 9)[:, None]

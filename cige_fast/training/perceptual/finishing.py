@@ -1,0 +1,101 @@
+"""From a trained student to a tokenizer with its codebook, and to that tokenizer's index."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional as F
+from tqdm import trange
+
+from cige_fast.data.images import Pixels
+from cige_fast.index import Index
+from cige_fast.index.build import Counts, count_blocks
+from cige_fast.tokenizers.perceptual import LATENT_DIM, PerceptualTokenizer
+from cige_fast.training.kmeans import kmeans
+from cige_fast.training.perceptual import projection
+from cige_fast.training.perceptual.rounding import integer_weights
+from cige_fast.training.perceptual.student import Student
+from cige_fast.training.perceptual.views import Views, as_batch
+from cige_fast.training.recipes import DistillationRecipe
+
+BATCH = 8
+CELLS_KEPT = 3  # k-means takes one cell in so many
+# Codes that were fitted to mostly plain pictures would tell apart the rims of a backdrop, and
+# unrelated objects on one backdrop would then have many tokens in common.
+MOST_PLAIN_SHARE = 0.3
+
+
+def finish(
+    student: Student,
+    photos: Sequence[Image.Image],
+    recipe: DistillationRecipe,
+    device: torch.device,
+) -> PerceptualTokenizer:
+    """Chooses the latent space, rounds the network to integers, and fits its codebook."""
+    student.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    views = Views(photos, np.random.default_rng([recipe.seed, 1]))
+    moments = projection.measure(student, views, recipe.fitting_pictures // 4, device)
+    aspects = projection.STRUCTURE, projection.APPEARANCE
+    weights = integer_weights(student, projection.project(moments, student.level_widths, aspects))
+    encoder = PerceptualTokenizer({**weights, "codebook": torch.eye(LATENT_DIM)})
+    detailed = [photo for photo in photos if _plain_share(photo) < MOST_PLAIN_SHARE]
+    views = Views(detailed or photos, views.rng)
+    latents = [
+        encoder.latents(Pixels(as_batch(batch, device))).flatten(0, 2)[::CELLS_KEPT].clone()
+        for batch in _batches(views.crop, recipe.fitting_pictures, "encoding")
+    ]
+    return PerceptualTokenizer({**weights, "codebook": _codebook(torch.cat(latents), recipe)})
+
+
+def index_of_views(
+    tokenizer: PerceptualTokenizer,
+    photos: Sequence[Image.Image],
+    recipe: DistillationRecipe,
+    device: torch.device,
+) -> Index:
+    """An index in which bars, backdrops and their rims are common, and so count for little."""
+    views = Views(photos, np.random.default_rng([recipe.seed, 2]))
+    shares: dict[Callable[[], Image.Image], float] = {
+        views.crop: 0.4,
+        views.varied: 0.1,
+        lambda: views.on_backdrop(views.crop()): 0.12,
+        views.contact_sheet: 0.25,
+        lambda: views.with_bars(views.crop()): 0.08,
+        lambda: views.dimmed(views.crop(), views.dim_gain()): 0.05,
+    }
+    kinds = list(shares)
+
+    def picture() -> Image.Image:
+        return kinds[views.rng.choice(len(kinds), p=list(shares.values()))]()
+
+    batches = _batches(picture, recipe.index_pictures, "indexing")
+    counted = count_blocks((tokenizer(batch, device=device) for batch in batches), 2, None)
+    repeated = counted.counts > 1  # a block that one picture holds weighs as one that none does
+    kept = Counts(counted.keys[repeated], counted.counts[repeated], counted.documents)
+    return Index.from_counts(kept, 2, tokenizer)
+
+
+def _codebook(latents: Tensor, recipe: DistillationRecipe) -> Tensor:
+    """Half of the codes for each aspect. A latent, like a code, is 0 in the other aspect."""
+    codes = []
+    for aspect in latents.chunk(2, 1):
+        points = F.normalize(aspect[aspect.any(1)])
+        if len(points) < recipe.codebook_size:
+            raise ValueError("there are too few fitting_pictures for a codebook of that size")
+        codes.append(kmeans(points, recipe.codebook_size // 2, recipe.seed))
+    return torch.block_diag(*codes)
+
+
+def _plain_share(photo: Image.Image) -> float:
+    """The share of a photo's pixels that equal the one four rows below."""
+    sample = np.asarray(photo)[::4, ::4]
+    return float((sample[1:] == sample[:-1]).all(2).mean())
+
+
+def _batches(
+    picture: Callable[[], Image.Image], count: int, about: str
+) -> Iterator[list[Image.Image]]:
+    for start in trange(0, count, BATCH, desc=about, unit="batch", disable=None):
+        yield [picture() for _ in range(min(BATCH, count - start))]
