@@ -30,6 +30,14 @@ def _shipped_hash(name: str) -> str:
     return storage.load(BUNDLED / name / FILE, "tokenizer", FORMAT_VERSION).digest
 
 
+def load_shipped(name: str) -> VQVAE | perceptual.PerceptualTokenizer:
+    """The tokenizer in the package that has one of the names in `SHIPPED`."""
+    kind = VQVAE if name == "vqvae" else perceptual.PerceptualTokenizer
+    tokenizer = kind(storage.load(BUNDLED / name / FILE, "tokenizer", FORMAT_VERSION).tensors)
+    tokenizer.index_path = (BUNDLED / name / INDEX_FILE).resolve()
+    return tokenizer
+
+
 def load_tokenizer(name_or_path: TokenizerLike | None = None) -> Tokenizer:
     """The tokenizer in a folder or a Hugging Face repository, or one around a model or function.
 
@@ -38,14 +46,14 @@ def load_tokenizer(name_or_path: TokenizerLike | None = None) -> Tokenizer:
     """
     source = name_or_path
     if source is None or source == "bundled":
-        return _from_folder(BUNDLED / SHIPPED[0])
+        return load_shipped(SHIPPED[0])
     if isinstance(source, str) and source in SHIPPED:
         if Path(source, FILE).exists() or Path(source, "config.json").exists():
             raise ValueError(
                 f"tokenizer {source!r} is the name of a shipped one and of a folder here; "
                 f"pass './{source}' for the folder, or rename it"
             )
-        return _from_folder(BUNDLED / source)
+        return load_shipped(source)
     if isinstance(source, Tokenizer):
         return source
     if isinstance(source, str | os.PathLike):

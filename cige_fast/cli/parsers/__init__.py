@@ -7,6 +7,7 @@ import argparse
 
 from cige_fast.cli.parsers import (
     bank,
+    check,
     compare,
     demo,
     evaluate,
@@ -20,7 +21,20 @@ from cige_fast.cli.parsers import (
 )
 from cige_fast.version import __version__
 
-MODULES = (score, compare, explain, index, bank, tokenizer, rl, evaluate, study, physical, demo)
+MODULES = (
+    score,
+    compare,
+    explain,
+    index,
+    bank,
+    tokenizer,
+    rl,
+    evaluate,
+    study,
+    physical,
+    demo,
+    check,
+)
 
 
 def build_parser() -> argparse.ArgumentParser:
