@@ -83,7 +83,7 @@ def exact_mean(scores: Tensor) -> Tensor:
 
 
 def as_references(given: Any, grid: Size | None, value_range: Range) -> References:
-    """A `reference` argument, unread. Tokens must form that `grid`; without one they are refused."""
+    """A `reference` argument, unread. Tokens must form that `grid`, and need one."""
     if isinstance(given, References):
         return given
     if isinstance(given, Sequence) and len(given) and isinstance(given[0], list | tuple | Tensor):
@@ -149,7 +149,8 @@ def by_tile(
             if reference.tiling.size != tiling.size:
                 raise ValueError(
                     f"size='native' needs pairs of equal size, but generated[{number}] is "
-                    f"{describe(tiling.size)} and its reference is {describe(reference.tiling.size)}"
+                    f"{describe(tiling.size)} and its reference is "
+                    f"{describe(reference.tiling.size)}"
                 )
         if not references:
             raise ValueError(f"reference[{number}] is empty; each sample needs one or more")

@@ -11,6 +11,7 @@ from torch import Tensor
 from cige_fast.base.checks import as_device, as_tensor
 from cige_fast.base.choices import Backend, Precision, TermFrequency
 from cige_fast.base.numerics import check_precision
+from cige_fast.base.results import for_keeping
 from cige_fast.base.storage import PathLike
 from cige_fast.data.images import Images, ImagesLike, Size, as_range
 from cige_fast.diagnosis.first_use import check_first_use
@@ -131,7 +132,9 @@ class Reward:
         check_batch_sizes(ours.count, theirs.samples)
         device = self.working_device(ours.device)
         if self.size == "native":
-            scores = self._native(self.tiled(ours, device), self.tiled_references(theirs, device))
+            scores = self.score_tiled(
+                self.tiled(ours, device), self.tiled_references(theirs, device)
+            )
         else:
             scores = theirs.average(self._score, *self._tokens(ours, theirs, self.size, device))
         return self._finished(scores, ours, theirs)
@@ -147,7 +150,7 @@ class Reward:
         tokens = as_tensor(generated, "generated")
         moved = to_device(tokens, self.working_device(tokens.device))
         scores = self._score(moved, reference, self.check if check is None else check)
-        return scores.to(tokens.device)
+        return for_keeping(scores.to(tokens.device))
 
     def matrix(self, generated: ImagesLike, reference: ReferencesLike) -> Tensor:
         """float32 [B, R]: every generated image against each of R samples' references."""
@@ -157,7 +160,7 @@ class Reward:
         if self.size == "native":
             references = self.tiled_references(theirs, device)
             for row, image in enumerate(self.tiled(ours, device)):
-                scores[row] = self._native([image] * theirs.samples, references)
+                scores[row] = self.score_tiled([image] * theirs.samples, references)
             return self._finished(scores, ours, theirs)
         tokens, others = self._tokens(ours, theirs, self.size, device)
         rows = max(1, _MATRIX_TOKENS // max(1, others.numel()))
@@ -235,6 +238,22 @@ class Reward:
             raise ValueError("size='native' needs images as references, and not tokens or a bank")
         return theirs.by_sample(self.tiled(theirs.items, device))
 
+    def score_tiled(self, ours: Sequence[Tiled], theirs: Sequence[Sequence[Tiled]]) -> Tensor:
+        """For the native size: each sample's mean over its tiles, given its references' tiles."""
+        numbers_by_tiling: dict[Tiling, list[int]] = {}
+        for number, image in enumerate(ours):
+            numbers_by_tiling.setdefault(image.tiling, []).append(number)
+        means: dict[int, Tensor] = {}
+        for tiling, numbers in numbers_by_tiling.items():
+            tokens = torch.cat([ours[number].tokens for number in numbers])
+            references = by_tile(tiling, [theirs[number] for number in numbers], numbers)
+            others = self.reference_tokens(references, tokens.device)
+            scores = references.average(self._score, tokens, others).view(len(numbers), -1)
+            means.update(zip(numbers, exact_mean(scores), strict=True))
+        if not means:
+            return torch.empty(0, dtype=torch.float32)
+        return torch.stack([means[number] for number in range(len(ours))])
+
     def explain_nan(self, ours: Images, theirs: References) -> NoReturn:
         """Raises the error for whatever made a score NaN."""
         ours.explain()
@@ -277,22 +296,6 @@ class Reward:
             tokens, others, self.index, self.beta, self.tf, self.backend, check=check
         )
 
-    def _native(self, ours: Sequence[Tiled], theirs: Sequence[Sequence[Tiled]]) -> Tensor:
-        """Each sample's mean over its tiles. Samples of one size are scored together."""
-        numbers_by_tiling: dict[Tiling, list[int]] = {}
-        for number, image in enumerate(ours):
-            numbers_by_tiling.setdefault(image.tiling, []).append(number)
-        means: dict[int, Tensor] = {}
-        for tiling, numbers in numbers_by_tiling.items():
-            tokens = torch.cat([ours[number].tokens for number in numbers])
-            references = by_tile(tiling, [theirs[number] for number in numbers], numbers)
-            others = self.reference_tokens(references, tokens.device)
-            scores = references.average(self._score, tokens, others).view(len(numbers), -1)
-            means.update(zip(numbers, exact_mean(scores), strict=True))
-        if not means:
-            return torch.empty(0, dtype=torch.float32)
-        return torch.stack([means[number] for number in range(len(ours))])
-
     def _maps(self, tokens: Tensor, others: Tensor, ours: Images, theirs: References) -> Tensor:
         """[2, B, H, W]: the agreement over the generated tokens, and over the references'."""
         if has_nan(self._score(tokens, others)):
@@ -305,7 +308,7 @@ class Reward:
     def _finished(self, scores: Tensor, ours: Images, theirs: References) -> Tensor:
         if self.check and has_nan(scores):
             self.explain_nan(ours, theirs)
-        return scores.to(ours.device)
+        return for_keeping(scores.to(ours.device))
 
 
 def _as_index(index: Index | PathLike) -> Index:

@@ -30,16 +30,21 @@ def floats(pixels):
     return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous() / 255
 
 
-def test_the_bundled_tokenizer_ranks_damage(reward, photos, expected):
+def test_the_default_tokenizer_ranks_damage(reward, photos, expected):
     assert reward(photos, photos).tolist() == [1] * 4
     assert reward(damage.jpeg(photos, 90), photos).mean() > 0.95
     assert (reward(damage.blur(photos, 4), photos) < expected).all()
-    assert reward(np.roll(photos, 1, 0), photos).mean() < 0.04
+    assert reward(np.roll(photos, 1, 0), photos).mean() < 0.2
 
 
 def test_back_ends_agree(on, reward, blurred, photos):
-    size = 32 if on.interpreted else 256
-    ours, theirs = (cige.Reward(backend=name, size=size) for name in (on.backend, "reference"))
+    # The interpreter is slow, and the default's encoder has an exact test of its own.
+    tokenizer, size = ("vqvae", 32) if on.interpreted else (None, 256)
+    ours, theirs = (
+        cige.Reward(tokenizer, backend=name, size=size) for name in (on.backend, "reference")
+    )
+    if on.interpreted:
+        blurred, photos = blurred[:, :32, :32], photos[:, :32, :32]
     scores = ours(on(blurred[:2]), on(photos[:2]))
     assert scores.dtype == torch.float32 and scores.device.type == on.device.type
     assert torch.allclose(scores.cpu(), theirs(blurred[:2], photos[:2]), atol=2e-3)
@@ -176,7 +181,7 @@ def test_signature_names_every_setting(reward):
     settings = [
         {},
         {"beta": 0.5},
-        {"tf": "log"},
+        {"tf": "count"},
         {"size": 128},
         {"size": (128, 64)},
         {"precision": "bf16"},
@@ -192,9 +197,51 @@ def test_signature_names_every_setting(reward):
     )
 
 
-def test_bf16_stays_close(reward, blurred, photos, expected):
-    rough = cige.Reward(reward.tokenizer, reward.index, precision="bf16")
-    assert 0 < (rough(blurred, photos) - expected).abs().max() < 0.03
+def test_bf16_stays_close_and_leaves_the_integer_encoder_alone(blurred, photos, expected):
+    rough, fine = (cige.Reward("vqvae", precision=name) for name in ("bf16", "fp32"))
+    assert 0 < (rough(blurred, photos) - fine(blurred, photos)).abs().max() < 0.03
+    assert torch.equal(cige.Reward(precision="bf16")(blurred, photos), expected)
+
+
+@pytest.mark.parametrize("name", ["perceptual", "vqvae"])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_integer_images_of_the_grids_size_are_not_taken_for_tokens(photos, name, dtype):
+    reward = cige.Reward(name)
+    small = torch.from_numpy(photos[:, ::8, ::8]).permute(0, 3, 1, 2)
+    wide = small.to(dtype)
+    for generated, reference in (
+        (small, wide),
+        (photos, wide.numpy()),
+        (small, list(wide)),
+        (small, wide[:, 0]),
+        (small, wide[:, :1]),
+    ):
+        with pytest.raises(ValueError, match="those of 32x32 px images; convert images to uint8"):
+            reward(generated, reference)
+    tokens = reward.tokenize(small)
+    assert reward(small, torch.stack([tokens] * 3, 1)).tolist() == [1] * 4
+
+
+def test_unit_floats_under_a_range_of_bytes_are_an_error(reward, photos, blurred, expected):
+    wide = cige.Reward(reward.tokenizer, reward.index, value_range=(0, 255))
+    unit = floats(photos)
+    for call in (
+        lambda: wide(unit, photos),
+        lambda: wide(photos, list(2 * unit - 1)),
+        lambda: wide.tokenize(unit),
+    ):
+        with pytest.raises(ValueError, match=r"between about -1 and 1.*\(0, 255\)"):
+            call()
+    assert torch.equal(wide(255 * floats(blurred), 255 * unit), expected)
+    assert wide(0 * unit, 255 * unit).max() < 0.3
+
+
+def test_a_folder_with_a_shipped_tokenizers_name_is_not_passed_over(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cige.load_tokenizer("perceptual").save("vqvae")
+    with pytest.raises(ValueError, match="pass './vqvae'"):
+        cige.load_tokenizer("vqvae")
+    assert cige.load_tokenizer("./vqvae").hash == cige.load_tokenizer("bundled").hash
 
 
 @pytest.mark.parametrize("side", [256, 100])

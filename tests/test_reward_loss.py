@@ -93,9 +93,32 @@ def test_it_alone_raises_the_score_of_a_noisy_photo(small, pair):
     assert (small(pixels, tokens) > small(pair[0], tokens) + 0.1).all()
 
 
-def test_the_traced_encoder_is_the_tokenizers(reward, pair):
-    traced = reward.tokenizer.traced_latents(pair[1], "fp32")
-    torch.testing.assert_close(traced, reward.tokenizer.latents(Pixels(pair[1])), atol=1e-4, rtol=0)
+@pytest.mark.parametrize("name", ["perceptual", "vqvae"])
+def test_the_traced_encoder_is_the_tokenizers(pair, name):
+    tokenizer = cige.load_tokenizer(name)
+    assert torch.equal(
+        tokenizer.traced_latents(pair[1], "fp32"), tokenizer.latents(Pixels(pair[1]))
+    )
+
+
+def test_the_vqvaes_gradient_is_the_slope_of_its_latents(pair):
+    torch.manual_seed(0)
+    tokenizer = cige.load_tokenizer("vqvae")
+    unit = (0.1 + 0.8 * pair[1]).requires_grad_()
+    latents = tokenizer.traced_latents(unit, "fp32")
+    direction = torch.randn_like(latents)
+    latents.backward(direction)
+    step = 1e-4 * unit.grad.sign()
+    above, below = (tokenizer.latents(Pixels(unit.detach() + way * step)) for way in (1, -1))
+    rise = ((above - below) / 2 * direction).sum()
+    assert rise.item() == pytest.approx((unit.grad * step).sum().item(), rel=0.01)
+
+
+def test_a_clamped_pixel_gets_no_gradient(small, pair):
+    generated = (1.4 * pair[0] - 0.2).requires_grad_()
+    reward_loss(small, generated, pair[1]).backward()
+    outside = (generated < -1e-3) | (generated > 1.001)
+    assert outside.any() and not generated.grad[outside].any() and generated.grad.any()
 
 
 def test_back_ends_agree(on):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from cige_fast.base.checks import FLOATS, Array, as_tensor
 from cige_fast.base.storage import PathLike
-from cige_fast.data.batches import prefetched
+from cige_fast.data.batches import in_runs, prefetched
 from cige_fast.data.files import StoredImage, read_any
 from cige_fast.ops.backend import can_wait, to_device
 from cige_fast.ops.patches import OVERSHOOT, patches
@@ -269,15 +269,15 @@ def _one_by_one(
     def read(place: tuple[Images, int]) -> Pixels:
         batch, number = place
         pixels = batch.image(number)
-        # A large photo shrinks while it is in the cache. Work for a GPU stays on the caller's stream.
+        # Shrinking at once bounds the memory. Work for a GPU stays on the caller's stream.
         on_cpu = device.type == "cpu" and pixels.values.is_cpu and backend != "triton"
         return pixels.resized(size, backend) if size and on_cpu else pixels
 
     places = [(batch, number) for batch in batches for number in range(batch.count)]
     images: Iterable[Pixels]
     if len(places) > 1 and any(batch.needs_decoding for batch in batches):
-        ahead = max(8, 2 * torch.get_num_threads())
-        images = (pixels for [pixels] in prefetched(read, ([place] for place in places), ahead))
+        runs = in_runs(places, max(4, 2 * torch.get_num_threads()))
+        images = itertools.chain.from_iterable(prefetched(read, runs))
     else:
         images = (read(place) for place in places)
     for pixels in images:

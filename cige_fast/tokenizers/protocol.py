@@ -11,6 +11,7 @@ from torch import Tensor
 from cige_fast.base.checks import as_device
 from cige_fast.base.choices import Backend, Precision
 from cige_fast.base.numerics import check_precision
+from cige_fast.base.results import for_keeping
 from cige_fast.base.scalars import as_integer
 from cige_fast.data.images import (
     Images,
@@ -79,7 +80,7 @@ class Tokenizer(abc.ABC):
         if has_negative(tokens):
             images.explain()
             raise ValueError("the tokenizer's encoder gave NaN or infinity")
-        return tokens.to(images.device)
+        return for_keeping(tokens.to(images.device))
 
     def tokens(
         self,
