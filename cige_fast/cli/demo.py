@@ -10,9 +10,11 @@ from PIL import Image
 from cige_fast.base.extras import require
 from cige_fast.data import damage
 from cige_fast.ops.backend import choose, cpp
+from cige_fast.report.tables import table
 from cige_fast.reward import Reward
 
 PHOTOS = "astronaut", "chelsea", "coffee", "rocket"  # these come inside scikit-image's wheel
+TIMED_CALLS = 10
 
 
 def sample_photos() -> np.ndarray:
@@ -24,31 +26,48 @@ def sample_photos() -> np.ndarray:
 
 
 def run(args: argparse.Namespace) -> None:
-    photos, reward = sample_photos(), Reward(device=args.device)
-    copies = {
-        "unchanged": photos,
-        "JPEG, quality 90": damage.jpeg(photos, 90),
-        "shifted 1 px": damage.shift(photos, 1),
-        "blur, sigma 2": damage.blur(photos, 2),
-        "blur, sigma 4": damage.blur(photos, 4),
-        "salt and pepper 10%": damage.salt_and_pepper(photos, 0.1),
-        "noise 25%": damage.noise(photos, 0.25),
-        "another photo": np.roll(photos, 1, axis=0),
-    }
-    print(" " * 20 + "".join(f"{name:>11}" for name in PHOTOS))
-    for name, copy in copies.items():
-        print(f"{name:<20}" + "".join(f"{score:11.3f}" for score in reward(copy, photos).tolist()))
-
-    generated = torch.from_numpy(np.concatenate(list(copies.values()))).to(args.device)
-    reference = torch.from_numpy(np.concatenate([photos] * len(copies))).to(args.device)
-    reward(generated, reference)
-    start, rounds = time.perf_counter(), 10
-    for _ in range(rounds):
-        reward(generated, reference)
-    rate = rounds * len(generated) / (time.perf_counter() - start)
+    """Prints the scores of changed copies beside their PSNR, and then the speed."""
+    photos = sample_photos()
+    reward = Reward(device=args.device)
+    rows = []
+    for name, (copies, originals) in _pairs(photos).items():
+        scores = reward(copies, originals).tolist()
+        squared_error = np.mean((copies.astype(np.float32) - originals) ** 2, (1, 2, 3))
+        psnr = np.mean(10 * np.log10(255**2 / squared_error))
+        rows.append([name, *(f"{score:.2f}" for score in scores), f"{psnr:.0f} dB"])
+    print("People overlook the first five changes, and object to the rest. PSNR mixes them up.\n")
+    print(table(["CIGE of", *PHOTOS, "PSNR"], rows))
     backend = choose("auto", args.device)
-    where = (
-        f"{cpp().variant()}, {torch.get_num_threads()} threads" if backend == "cpp" else args.device
-    )
+    threads = torch.get_num_threads()
+    where = f"{cpp().variant()}, {threads} threads" if backend == "cpp" else args.device
+    rate = _pairs_a_second(reward, photos, args.device)
     print(f"\nback end: {backend} ({where}); {rate:,.0f} pairs/s from 256 px images to scores")
     print(reward.signature)
+
+
+def _pairs(photos: np.ndarray) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Changed copies and their originals, by the name of the change."""
+    on_white = damage.on_backdrop(photos, 255)
+    return {
+        "JPEG, quality 90": (damage.jpeg(photos, 90), photos),
+        "15 levels brighter": (damage.brightness(photos, offset=15), photos),
+        "shifted 4 px": (damage.shift(photos, 4), photos),
+        "1% cropped": (damage.crop(photos, 0.01), photos),
+        "on a greyer white": (damage.on_backdrop(photos, 240), on_white),
+        "enlarged 4x": (damage.pixelate(photos, 4), photos),
+        "blur, sigma 2": (damage.blur(photos, 2), photos),
+        "blur, sigma 4": (damage.blur(photos, 4), photos),
+        "salt and pepper 10%": (damage.salt_and_pepper(photos, 0.1), photos),
+        "another photo": (np.roll(photos, 1, axis=0), photos),
+        "another, both on white": (np.roll(on_white, 1, axis=0), on_white),
+    }
+
+
+def _pairs_a_second(reward: Reward, photos: np.ndarray, device: torch.device) -> float:
+    reference = torch.from_numpy(np.concatenate([photos] * 8)).to(device)
+    generated = reference.roll(1, 2)
+    reward(generated, reference)
+    start = time.perf_counter()
+    for _ in range(TIMED_CALLS):
+        reward(generated, reference)
+    return TIMED_CALLS * len(generated) / (time.perf_counter() - start)

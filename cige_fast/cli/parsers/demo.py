@@ -4,6 +4,7 @@ from cige_fast.cli.parsers.options import Commands, add_device, runs
 
 
 def add_command(commands: Commands) -> None:
-    parser = commands.add_parser("demo", help="score a few photos against damaged copies")
+    """Declares the command."""
+    parser = commands.add_parser("demo", help="score a few photos against changed copies")
     add_device(parser)
-    runs(parser, "demo:run")
+    runs(parser, "demo:run", local=True)
