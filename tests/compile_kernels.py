@@ -1,7 +1,8 @@
-"""Compiles the shipped kernels without a GPU, and reports on each configuration as JSON.
+"""Compiles the shipped kernels without a GPU, and lists the configurations that spill registers.
 
-Usage: python -m tests.compile_kernels CAPABILITY. Triton's interpreter must be off. With
-CIGE_TEST_EVERY=1 it compiles every configuration, and not only the usual ones.
+Usage: python -m tests.compile_kernels CAPABILITY [--json]. With --json it reports on every
+configuration. Triton's interpreter must be off. With CIGE_TEST_EVERY=1 it compiles every
+configuration, and not only the usual ones.
 """
 
 import json
@@ -17,8 +18,21 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from cige_fast.kernels import block_hash, conv, credit, frequency, lookup, nearest, patches, score
+from cige_fast.kernels import (
+    block_hash,
+    conv,
+    credit,
+    frequency,
+    integer_conv,
+    lookup,
+    nearest,
+    patches,
+    pixel_bytes,
+    resize,
+    score,
+)
 from cige_fast.ops.score import match_threshold
+from cige_fast.tokenizers import load_tokenizer
 from cige_fast.tokenizers.vqvae import LAYERS
 
 CAPABILITY = int(sys.argv[1])
@@ -57,7 +71,7 @@ def compile_instead(kernel, programs, *args, **constants):
     reports[name] = {
         "spilled": len(re.findall(r"\b(STL|LDL)\b", listing)),
         "fits": compiled.metadata.shared <= SHARED_MEMORY,
-        "products": sorted(set(re.findall(r"\bHG?MMA\.[\w.]+", listing))),
+        "products": sorted(set(re.findall(r"\b[HI]G?MMA\.[\w.]+", listing))),
         "specialised": [
             parameter.name
             for parameter, value in zip(kernel.params, args, strict=False)
@@ -66,19 +80,30 @@ def compile_instead(kernel, programs, *args, **constants):
     }
 
 
-for module in block_hash, conv, credit, lookup, nearest, patches, score:
+for module in (
+    block_hash,
+    conv,
+    credit,
+    integer_conv,
+    lookup,
+    nearest,
+    patches,
+    pixel_bytes,
+    resize,
+    score,
+):
     module.launch = compile_instead
 
 cpu, grids = torch.device("cpu"), torch.zeros(2, 8, 8, dtype=torch.int64)
-for dim in (3, 4, 8, 32, 64, 128, 256, 384) if EVERY else (8, 64, 256):
-    for cosine in (False, True) if EVERY else (dim == 8,):
+for dim in (3, 4, 8, 32, 64, 128, 256, 384) if EVERY else (32, 64, 256):
+    for cosine in (False, True) if EVERY else (dim == 32,):
         tiles = lookup.default_tiles(dim, SHARED_MEMORY)
         codes = lookup.Codes(torch.randn(300, dim).double(), torch.arange(300), cosine, cpu, tiles)
         for dtype in [torch.float32] + [torch.float16, torch.bfloat16, torch.float64] * (
             EVERY and dim == 64
         ):
             lookup.lookup(torch.zeros(5, dim, dtype=dtype), codes)
-    if EVERY or dim == 64:
+    if EVERY or dim == 32:
         codes = nearest.Codes(torch.randn(300, dim).double(), torch.arange(300), cpu)
         for k in (16, 32) if EVERY else (16,):
             nearest.nearest(torch.zeros(5, dim).double(), codes, k)
@@ -94,6 +119,16 @@ for n in (1, 2, 3, 4) if EVERY else (2, 3):
 for dtype in torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float64:
     for patch in 1, 4:
         patches.patches(torch.zeros(1, 3, 8, 8, dtype=dtype), patch, 0.0, 1.0)
+    if EVERY or dtype in (torch.uint8, torch.float32):
+        pixel_bytes.pixel_bytes(torch.zeros(1, 3, 8, 8, dtype=dtype), 0.0, 1.0)
+        resize.resize(torch.zeros(1, 3, 8, 8, dtype=dtype), 5, 5, 0.0, 1.0)
+
+tokenizer = load_tokenizer()
+for layer in tokenizer.stem, *sum(tokenizer.stages, []), *tokenizer.heads:
+    filters = integer_conv.Filters.of(layer.weight, layer.scale, layer.bias, cpu)
+    values = torch.zeros(1, 8, 8, layer.weight.shape[3], dtype=torch.uint8)
+    coarser = torch.zeros(1, 4, 4, 32) if layer in tokenizer.heads[:-1] else None
+    integer_conv.integer_conv(values, coarser, filters, layer.stride, int(layer.kind))
 
 inputs = 48
 for outputs, kernel, stride in LAYERS:
@@ -104,4 +139,10 @@ for outputs, kernel, stride in LAYERS:
         conv.conv(torch.zeros(1, 8, 8, inputs), filters, stride, inputs != 128)
     inputs = outputs
 
-print(json.dumps(reports))
+if "--json" in sys.argv:
+    print(json.dumps(reports))
+else:
+    spills = {name: report["spilled"] for name, report in reports.items() if report["spilled"]}
+    print(f"sm_{CAPABILITY}, Triton {triton.__version__}: {len(spills)} of {len(reports)} spill")
+    for name, count in spills.items():
+        print(f"{count:6} loads and stores in {name}")
