@@ -1,36 +1,137 @@
-"""The guard that keeps a job from writing over someone's other files."""
+"""The guard that keeps a job from writing over someone's other files, or over another job."""
 
-import tempfile
-from collections.abc import Callable, Sequence
+import codecs
+import contextlib
+import csv
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from cige_fast.base import storage
+from cige_fast.base import ranks, storage
+
+Recogniser = Callable[[Path], bool]  # whether an existing file is an earlier result of ours
+_HEAD_BYTES = 4096
+_MAX_JSON_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What a job writes.
+
+    Args:
+        about: completes "it is not ...", such as "a table of scores".
+        recognisers: for each ending that the file may have, in lower case, the test of an earlier
+            result. The ending "" stands for any.
+    """
+
+    about: str
+    recognisers: Mapping[str, Recogniser]
+
+
+@contextlib.contextmanager
+def claim(path: storage.PathLike | None, kind: Kind) -> Iterator[None]:
+    """Holds the file that a job will write. It fails now, rather than after the job, if it must.
+
+    The file must be new, empty or an earlier result of this `kind`, in a folder that can be
+    written, and no other job may hold it. Every rank may call this. None claims nothing.
+    """
+    if path is None:
+        yield
+        return
+    file = Path(path)
+    recognise = kind.recognisers.get(file.suffix.lower(), kind.recognisers.get(""))
+    if recognise is None:
+        raise ValueError(f"{path} must end in {' or '.join(kind.recognisers)}")
+    if file.exists():
+        is_replaceable = file.is_file() and (not file.stat().st_size or _passes(recognise, file))
+        if not is_replaceable:
+            raise FileExistsError(f"{path} exists and is not {kind.about}; choose another name")
+    if ranks.rank() > 0:
+        yield
+        return
+    with storage.reserved(path):
+        with storage.workspace(path):
+            pass  # which clears what a killed run left
+        yield
+
+
+@contextlib.contextmanager
+def claim_folder(path: storage.PathLike, about: str, recognise: Recogniser) -> Iterator[None]:
+    """Like `claim`, for a folder that a job writes in and a rerun continues in. It is made.
+
+    For a folder that appears whole or not at all, there is `storage.new_folder`.
+    """
+    folder = Path(path)
+    if folder.exists():
+        is_usable = folder.is_dir() and (_looks_empty(folder) or _passes(recognise, folder))
+        if not is_usable:
+            raise FileExistsError(f"{path} exists and is not {about}; choose another name")
+    if ranks.rank() > 0:
+        yield
+        return
+    with storage.reserved(path, inside=True), storage.naming_write_errors(path, folder):
+        yield
+
+
+def stored(kind: str) -> Kind:
+    """The files that `storage.save` writes with this `kind`, such as "index" or "bank"."""
+    return Kind(f"a cige_fast {kind} file", {"": lambda path: storage.holds(path, kind)})
+
+
+def json_with(*keys: str) -> Recogniser:
+    """Recognises a JSON object with all these keys. A "signature" must be a reward's."""
+
+    def recognise(path: Path) -> bool:
+        if path.stat().st_size > _MAX_JSON_BYTES:
+            return False
+        found = json.loads(path.read_bytes())
+        if not isinstance(found, dict) or not set(keys) <= found.keys():
+            return False
+        return "signature" not in keys or str(found["signature"]).startswith("cige_fast:")
+
+    return recognise
+
+
+def csv_headed(*headers: Sequence[str]) -> Recogniser:
+    """Recognises a CSV file that has a byte-order mark, as ours do, and one of these headers."""
+
+    def recognise(path: Path) -> bool:
+        line = _head(path).splitlines()[0]
+        found = next(csv.reader([line.decode("utf-8-sig")]), [])
+        return line.startswith(codecs.BOM_UTF8) and found in [list(header) for header in headers]
+
+    return recognise
+
+
+def marked(mark: str) -> Recogniser:
+    """Recognises a text file that has `mark` near its start."""
+    return lambda path: mark.encode() in _head(path)
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(_HEAD_BYTES)
+
+
+def _looks_empty(folder: Path) -> bool:
+    return all(entry.name.startswith(".") for entry in folder.iterdir())
+
+
+def _passes(recognise: Recogniser, path: Path) -> bool:
+    try:
+        return recognise(path)
+    except (OSError, RecursionError, ValueError, csv.Error):
+        return False
 
 
 def check_output(
     path: Path, replaceable: Callable[[Path], bool], otherwise: str, suffixes: Sequence[str] = ()
 ) -> None:
-    """Fails now, rather than after a long job, if `path` is unwritable or holds something else.
-
-    Args:
-        path: the file that will be written. Its folder is made if it is missing.
-        replaceable: whether an existing file is an earlier result of the same kind.
-        otherwise: completes the error "`path` exists and ...".
-        suffixes: the endings that the name may have, in lower case; by default, any.
-    """
-    if suffixes and path.suffix.lower() not in suffixes:
-        raise ValueError(f"--output must end in {' or '.join(suffixes)}, not {path.name}")
-    if path.exists() and not replaceable(path):
-        raise FileExistsError(f"{path} exists and {otherwise}; choose another name")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=path.parent).close()
+    with claim(path, Kind(f"ours: it {otherwise}", dict.fromkeys(suffixes or [""], replaceable))):
+        pass
 
 
 def check_stored_output(path: storage.PathLike, kind: str) -> None:
-    """`check_output` for a file that `storage.save` will write, such as an "index" or a "bank"."""
-
-    def replaceable(old: Path) -> bool:
-        is_empty = old.is_file() and old.stat().st_size == 0
-        return is_empty or storage.holds(old, kind)
-
-    check_output(Path(path), replaceable, f"is not a cige_fast {kind} file")
+    with claim(path, stored(kind)):
+        pass
