@@ -5,10 +5,13 @@ then merged one range of keys at a time.
 """
 
 import collections
+import functools
+import math
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,13 +20,23 @@ from torch import Tensor
 from cige_fast.base import storage
 from cige_fast.ops.block_hash import block_hash
 
-RUN_TOKENS = 2**23
-MERGE_KEYS = 2**21
-_RANGES = 4096
+RUN_TOKENS = 2**23  # in one run, at most
+MERGE_KEYS = 2**21  # that a thread merges at once, roughly
+_HASHED_TOKENS = 2**20  # that are turned into keys at once
+_CACHED_KEYS = 2**16  # that are sorted at once, which stay in cache
+_RANGES = 4096  # equal parts of the int64 keys
 _STARTS = np.arange(-_RANGES // 2, _RANGES // 2) * (2**64 // _RANGES)
 # A run's int64 values: its number of images, where each range starts and the last ends, its keys.
 _HEADER = _RANGES + 2
 _MAX_THREADS = 8  # each holds a run in memory
+
+
+class Counts(NamedTuple):
+    """Ascending block keys, how many images hold each, and how many images there are."""
+
+    keys: Tensor
+    counts: Tensor
+    documents: int
 
 
 def _threads() -> int:
@@ -38,89 +51,96 @@ def _firsts(ascending: np.ndarray) -> np.ndarray:
 
 
 def block_keys(tokens: Tensor, n: int) -> np.ndarray:
-    """[B, H, W] -> [B, blocks], in new memory."""
+    """The keys of the n×n blocks of [B, H, W] tokens, as [B, blocks] in new memory."""
     return block_hash(tokens, n, "auto").flatten(1).numpy(force=True)
 
 
 def write_run(parts: Sequence[np.ndarray], path: Path) -> None:
-    """`parts` come from `block_keys`, and are sorted in place."""
-    keys, size = np.empty(sum(part.size for part in parts), np.int64), 0
+    """Writes the run of some images. `parts` come from `block_keys`, and are sorted in place."""
+    keys = np.empty(sum(part.size for part in parts), np.int64)
+    size = 0
     for part in parts:
-        for some in np.array_split(part, -(-part.size // 2**16) or 1):  # to stay in cache
-            some.sort(axis=1)
-            distinct = some[_firsts(some)]
+        pieces = max(1, math.ceil(part.size / _CACHED_KEYS))
+        for images in np.array_split(part, pieces):
+            images.sort(axis=1)
+            distinct = images[_firsts(images)]
             keys[size : size + len(distinct)] = distinct
             size += len(distinct)
     keys = keys[:size]
     keys.sort()
+    documents = sum(len(part) for part in parts)
+    header = np.array([documents, *np.searchsorted(keys, _STARTS).tolist(), size], np.int64)
     with path.open("wb") as file:
-        file.write(
-            np.array(
-                [sum(map(len, parts)), *np.searchsorted(keys, _STARTS).tolist(), size], np.int64
-            ).data
-        )
+        file.write(header.data)
         file.write(keys.data)
 
 
-def merge_runs(paths: Sequence[Path]) -> tuple[Tensor, Tensor, int]:
-    """Ascending keys, their counts and the number of images.
+def _count_ranges(
+    paths: Sequence[Path], starts: np.ndarray, first: int, last: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The keys in the ranges from `first` to before `last` that repeat, and their counts."""
+    sizes = starts[:, last] - starts[:, first]
+    keys = np.empty(sizes.sum(), np.int64)
+    parts = np.split(keys, sizes.cumsum()[:-1])
+    for path, start, part in zip(paths, starts[:, first], parts, strict=True):
+        with open(path, "rb", buffering=0) as file:
+            file.seek(keys.itemsize * (_HEADER + start))
+            if file.readinto(part.data) != part.nbytes:
+                raise ValueError(f"{path} is truncated; remove it and run again")
+    keys.sort()
+    repeats = keys[1:][keys[1:] == keys[:-1]]
+    firsts = np.flatnonzero(_firsts(repeats))
+    counts = np.diff(firsts, append=len(repeats)) + 1
+    return repeats[firsts], counts.astype(np.int32)
 
-    A count of 1 weighs as much as none, so it is left out.
-    """
-    headers = np.array([np.fromfile(path, np.int64, _HEADER) for path in paths]).reshape(
-        -1, _HEADER
-    )
-    starts = headers[:, 1:]
-    edges = np.flatnonzero(_firsts(starts.sum(0)[:-1] // MERGE_KEYS)).tolist() + [_RANGES]
 
-    def count(first: int, last: int) -> tuple[np.ndarray, np.ndarray]:
-        sizes = starts[:, last] - starts[:, first]
-        keys = np.empty(sizes.sum(), np.int64)
-        for path, start, part in zip(
-            paths, starts[:, first], np.split(keys, sizes.cumsum()), strict=False
-        ):
-            with open(path, "rb", buffering=0) as file:
-                file.seek(8 * (_HEADER + start))
-                if file.readinto(part.data) != part.nbytes:
-                    raise ValueError(f"{path} is truncated; remove it and run again")
-        keys.sort()
-        repeats = keys[1:][keys[1:] == keys[:-1]]
-        firsts = np.flatnonzero(_firsts(repeats))
-        return repeats[firsts], (np.diff(firsts, append=len(repeats)) + 1).astype(np.int32)
-
+def merge_runs(paths: Sequence[Path]) -> Counts:
+    """The counts of one or more runs together. A count of 1 weighs as none, so it is left out."""
+    headers = np.stack([np.fromfile(path, np.int64, _HEADER) for path in paths])
+    starts = headers[:, 1:]  # [runs, ranges + 1]
+    keys_before = starts[:, :-1].sum(0)
+    edges = [*np.flatnonzero(_firsts(keys_before // MERGE_KEYS)).tolist(), _RANGES]
     with ThreadPoolExecutor(_threads()) as pool:
-        keys, counts = (
-            torch.from_numpy(np.concatenate(parts))
-            for parts in zip(*pool.map(count, edges, edges[1:]), strict=True)
-        )
-    return keys, counts, int(headers[:, 0].sum())
+        parts = list(pool.map(functools.partial(_count_ranges, paths, starts), edges, edges[1:]))
+    return Counts(
+        keys=torch.from_numpy(np.concatenate([keys for keys, _ in parts])),
+        counts=torch.from_numpy(np.concatenate([counts for _, counts in parts])),
+        documents=int(headers[:, 0].sum()),
+    )
 
 
 def _in_runs(batches: Iterable[Tensor], n: int) -> Iterator[list[np.ndarray]]:
-    parts, size = [], 0
+    """The `block_keys` of the batches, a run's worth at a time. The last may be empty."""
+    parts = []
+    size = 0
     for batch in batches:
-        for tokens in batch.split(max(1, 2**20 // (batch.shape[1] * batch.shape[2]))):
+        _, height, width = batch.shape
+        for tokens in batch.split(max(1, _HASHED_TOKENS // (height * width))):
             parts.append(block_keys(tokens, n))
             size += tokens.numel()
             if size >= RUN_TOKENS:
                 yield parts
-                parts, size = [], 0
+                parts = []
+                size = 0
     yield parts
 
 
-def count_blocks(
-    batches: Iterable[Tensor], n: int, scratch: storage.PathLike | None
-) -> tuple[Tensor, Tensor, int]:
-    """Like `merge_runs`, for token grids. The runs go to a temporary folder in `scratch`."""
-    with (
-        tempfile.TemporaryDirectory(prefix="cige-", dir=scratch) as folder,
-        ThreadPoolExecutor(_threads()) as pool,
-    ):
+def count_blocks(batches: Iterable[Tensor], n: int, scratch: storage.PathLike | None) -> Counts:
+    """The counts of the n×n blocks of token grids. Runs wait in a temporary folder in `scratch`."""
+    place = f"in {scratch or tempfile.gettempdir()} (scratch= moves it)"
+
+    def write(parts: Sequence[np.ndarray], path: Path) -> None:
+        with storage.naming_write_errors(place):
+            write_run(parts, path)
+
+    with storage.naming_write_errors(place):
+        temporary = tempfile.TemporaryDirectory(prefix="cige-", dir=scratch)
+    with temporary as folder, ThreadPoolExecutor(_threads()) as pool:
         paths: list[Path] = []
         writing: collections.deque[Future[None]] = collections.deque()
         for parts in _in_runs(batches, n):
             paths.append(Path(folder, str(len(paths))))
-            writing.append(pool.submit(write_run, parts, paths[-1]))
+            writing.append(pool.submit(write, parts, paths[-1]))
             if len(writing) > _threads():
                 writing.popleft().result()
         for run in writing:
