@@ -2,22 +2,17 @@
 
 import argparse
 import dataclasses
-import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, TypeVar
-
-from torch import Tensor
 
 from cige_fast.bank import Bank
 from cige_fast.base import storage
 from cige_fast.base.choices import INCEPTION
 from cige_fast.base.settings import Settings
-from cige_fast.data.batches import in_batches
-from cige_fast.data.sources import Item, Pairing, Source, pair_sources, pair_with_keys, read_source
+from cige_fast.data.sources import Pairing, Source, pair_sources, pair_with_keys, read_source
 from cige_fast.metrics.backbones import Backbone, load_backbone
 from cige_fast.reward import Reward
-from cige_fast.tokenizers import Tokenizer
 
 S = TypeVar("S", bound=Settings)
 
@@ -84,11 +79,3 @@ def pair_up(generated: str, references: Source | Bank, args: argparse.Namespace)
 
 def _source(path: str, args: argparse.Namespace) -> Source:
     return read_source(path, key=args.key, image=args.image_field, missing_ok=args.skip_unreadable)
-
-
-def tokenized(
-    tokenizer: Tokenizer, images: Sequence[Item], args: argparse.Namespace
-) -> Iterator[Tensor]:
-    """The images' tokens by batch, under the options of `add_tokenizer_options`."""
-    options = {name: getattr(args, name) for name in ("size", "precision", "backend", "device")}
-    return in_batches(functools.partial(tokenizer, **options), images, "image")

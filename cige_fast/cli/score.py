@@ -129,7 +129,7 @@ def _write(path: Path, text: str) -> None:
 
 def _summary(result: Run) -> dict[str, Any]:
     names = [pair.name for pair in result.pairing.pairs]
-    summary = {
+    summary: dict[str, Any] = {
         "mean": result.estimate.mean,
         "interval": result.estimate.interval,
         "count": len(names),
