@@ -40,6 +40,16 @@ def test_help_and_usage_errors_import_nothing_heavy():
     assert done.returncode == 0, done.stderr[-500:]
 
 
+def test_every_argument_has_a_help_text():
+    lacking = [
+        f"{parser.prog}: {action.dest}"
+        for parser in parsers_under(build_parser())
+        for action in parser._actions
+        if not action.help and not isinstance(action, argparse._SubParsersAction)
+    ]
+    assert not lacking
+
+
 def test_every_command_names_a_function():
     works = {parser.get_default("work") for parser in parsers_under(build_parser())} - {None}
     assert len(works) > 20
