@@ -25,16 +25,6 @@ _DISK_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS
 _NO_LOCKS = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP  # as on some clusters' file systems
 
 
-def temporary_name(folder: Path) -> Path:
-    return folder / f".{uuid.uuid4().hex}.tmp"
-
-
-def remove_temporaries(folder: Path) -> None:
-    """Those that a killed process left."""
-    for left in folder.glob(f".{'[0-9a-f]' * 32}.tmp"):
-        shutil.rmtree(left) if left.is_dir() else left.unlink()
-
-
 def _write_error(path: PathLike, number: int) -> OSError:
     reason = os.strerror(number)
     if number == errno.EEXIST:  # from making a folder

@@ -132,8 +132,6 @@ def in_batches(
     unreadable: Unreadable | None = None,
 ) -> Iterator[R]:
     """`work` on the pixels of each batch that `decoded` gives."""
-    if len(images) and isinstance(images[0], tuple | list):  # until its callers have moved
-        return map(work, in_runs(images))  # type: ignore[arg-type]
     return (work(batch.pixels) for batch in decoded(images, about, unreadable))
 
 

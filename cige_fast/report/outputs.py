@@ -123,15 +123,3 @@ def _passes(recognise: Recogniser, path: Path) -> bool:
         return recognise(path)
     except (OSError, RecursionError, ValueError, csv.Error):
         return False
-
-
-def check_output(
-    path: Path, replaceable: Callable[[Path], bool], otherwise: str, suffixes: Sequence[str] = ()
-) -> None:
-    with claim(path, Kind(f"ours: it {otherwise}", dict.fromkeys(suffixes or [""], replaceable))):
-        pass
-
-
-def check_stored_output(path: storage.PathLike, kind: str) -> None:
-    with claim(path, stored(kind)):
-        pass

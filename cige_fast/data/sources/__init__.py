@@ -17,17 +17,3 @@ __all__ = [
     "read_pairs",
     "read_source",
 ]
-
-Named = list[tuple[str, Item]]
-
-
-def list_source(source, distinct=False):  # type: ignore[no-untyped-def]
-    found = read_source(source)
-    if distinct:
-        found.by_name()
-    return [(entry.name, entry.item) for entry in found.entries]
-
-
-def pair_images(generated, reference):  # type: ignore[no-untyped-def]
-    pairs = pair_sources(read_source(generated), read_source(reference)).pairs
-    return {pair.name: (pair.generated, list(pair.references)) for pair in pairs}

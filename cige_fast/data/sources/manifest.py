@@ -259,9 +259,3 @@ def _swallows_rows(lines: Sequence[str], header: _Header) -> bool:
         for line in lines
     ]
     return any(image_columns[0] & later for later in image_columns[1:])
-
-
-def pairs(path):  # type: ignore[no-untyped-def]
-    from cige_fast.data.sources.pairs import read_pairs
-
-    return {pair.name: (pair.generated, list(pair.references)) for pair in read_pairs(path).pairs}
