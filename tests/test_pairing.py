@@ -25,7 +25,7 @@ def listing(path, header, rows, **options):
     """A manifest whose rows start with their images, which are made."""
     for row in rows:
         Path(row.partition(",")[0]).touch()
-    Path(path).write_text("\n".join([header, *rows]))
+    Path(path).write_text("\n".join([header, *rows]), "utf-8")
     return read_source(path, **options)
 
 
@@ -85,7 +85,9 @@ def test_a_suffix_never_changes_who_pairs_with_whom(suffix):
     for count in rng.integers(1, 12, 200):
         names = rng.choice(pool, count, replace=False).tolist()
         match = match_names([name + suffix for name in names], names)
-        assert match.partners == list(range(count)), names
+        # "_1" may turn one name into another, and then no pairing is better than a guess.
+        in_doubt = match is None and any(name + suffix in names for name in names)
+        assert in_doubt or match.partners == list(range(count)), names
 
 
 def test_folders_and_two_files():
@@ -163,6 +165,12 @@ def test_a_subfolder_for_each_prompt():
     ours = folder("a", "cat/0.png cat/1.png dog/0.png")
     theirs = listing("r.csv", "image,prompt", ["r0.png,dog", "r1.png,cat"])
     assert partners(pair_sources(ours, theirs)) == {"cat/0": "r1", "cat/1": "r1", "dog/0": "r0"}
+
+
+def test_keys_match_however_they_were_saved():
+    ours = listing("s.csv", "image,key", ["s0.png,12.0", "s1.png,a\u00a0cat"])
+    theirs = listing("r.csv", "image,key", ["r0.png,a cat", "r1.png,12"])
+    assert partners(pair_sources(ours, theirs)) == {"12": "r1", "a cat": "r0"}
 
 
 def test_a_blank_key_is_named():

@@ -110,8 +110,10 @@ class Mention(NamedTuple):
 
 
 def comparable(key: str) -> str:
-    """A key or prompt without the differences that a reader would not see."""
-    return " ".join(unicodedata.normalize("NFC", key).split())
+    """A key or prompt without the differences that come of how it was typed or saved."""
+    words = " ".join(unicodedata.normalize("NFC", key).split())
+    whole = words.removesuffix(".0")  # a data frame may write the id 12 as 12.0
+    return whole if whole.isdecimal() else words
 
 
 def collect(
@@ -202,8 +204,12 @@ def _captions_of(mention: Mention) -> list[str]:
 def _texts(cell: object) -> list[str]:
     """The texts in a cell, which may hold one, a list of them, or none."""
     values = cell if isinstance(cell, list) else [cell]
-    texts = (str(value).strip() for value in values if type(value) in (str, int))
+    texts = (str(value).strip() for value in values if _is_text_or_whole(value))
     return [text for text in texts if text]
+
+
+def _is_text_or_whole(value: object) -> bool:
+    return type(value) in (str, int) or (isinstance(value, float) and value.is_integer())
 
 
 def _distinct(texts: list[str]) -> tuple[str, ...]:
