@@ -62,7 +62,8 @@ def test_matrix(reward, bank, photos, monkeypatch):
     assert reward.matrix(photos, []).shape == (4, 0) and reward.matrix([], photos).shape == (0, 4)
 
 
-def test_the_map_shows_where_a_pair_agrees(reward, photos):
+def test_the_map_shows_where_a_pair_agrees(photos):
+    reward = cige.Reward("vqvae")  # each of whose tokens sees only its own neighbourhood
     spliced = photos[:1].copy()
     spliced[:, :, 128:] = photos[1, :, 128:]
     for side in reward.agreement(spliced, photos[:1]):
@@ -72,3 +73,31 @@ def test_the_map_shows_where_a_pair_agrees(reward, photos):
             and side[..., 20:].mean() < 0.15
         )
     assert all((side == 1).all() for side in reward.agreement(photos[:1], photos[:1]))
+
+
+def test_a_reward_builds_its_own_bank(photos):
+    reward = cige.Reward(size=64, value_range=(-1, 1))
+    images = torch.from_numpy(photos[:2]) / 127.5 - 1
+    bank = cige.Bank.build({"a": images[0], "b": images[1]}, reward)
+    assert torch.equal(reward(images, bank[["b", "a"]]), reward(images, images.flip(0)))
+    assert (bank.shipped_tokenizer, bank.size, bank.precision) == ("perceptual", (64, 64), "fp32")
+    assert cige.Bank.build({"a": photos[0]}, size=64, device="cpu").encoding == bank.encoding
+    with pytest.raises(TypeError, match="the reward sets size"):
+        cige.Bank.build({"a": photos[0]}, reward, size=32)
+    with pytest.raises(ValueError, match="'b' has no reference"):
+        cige.Bank.build({"a": photos[0], "b": []}, reward)
+
+
+def test_keys_match_exactly_or_else_but_for_white_space():
+    bank = cige.Bank(["a cat", "a cat ", "a\r\ndog"], torch.arange(3).view(3, 1, 1))
+    assert bank[["a cat ", "a cat", " a\ndog"]].items.flatten().tolist() == [1, 0, 2]
+    assert "a dog" in bank and "adog" not in bank
+
+
+def test_copying_over_an_open_bank_changes_nothing(bank, tmp_path):
+    path = tmp_path / "bank"
+    bank.save(path)
+    loaded = cige.Bank.load(path)
+    for contents in bytes(path.stat().st_size), b"":
+        path.write_bytes(contents)
+        assert torch.equal(loaded[[7]].items, bank[[7]].items)

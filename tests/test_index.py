@@ -46,10 +46,19 @@ def test_the_order_and_the_batches_do_not_matter(monkeypatch):
 def test_round_trip(path, tmp_path):
     index, loaded = cige.Index.build([GRIDS]), cige.Index.load(path)
     assert loaded.hash == index.hash
+    loaded = cige.Index.load(path, mapped=True)
     loaded.save(path)  # over the file that it is mapped from
     assert torch.equal(*(cige.score_tokens(GRIDS, GRIDS.flip(0), each) for each in (index, loaded)))
     (tmp_path / "plain").touch()
     assert path.stat().st_mode == (tmp_path / "plain").stat().st_mode
+
+
+def test_copying_over_an_open_index_changes_nothing(path, tmp_path):
+    index = cige.Index.load(path)
+    before = cige.score_tokens(GRIDS, GRIDS.flip(0), index)
+    for contents in bytes(path.stat().st_size), b"":
+        path.write_bytes(contents)
+        assert torch.equal(cige.score_tokens(GRIDS, GRIDS.flip(0), index), before)
 
 
 def test_an_index_with_no_repeated_block(tmp_path):
@@ -89,7 +98,8 @@ def test_truncated_damaged_and_foreign_files(path):
         cige.Index.load(path)
 
 
-def test_a_bound_index_refuses_other_tokenizers_and_larger_ids(reward, tmp_path):
+def test_a_bound_index_refuses_other_tokenizers_and_larger_ids(tmp_path):
+    reward = cige.Reward("vqvae")
     cige.Index.build([GRIDS], tokenizer=reward.tokenizer).save(tmp_path / "bound")
     weights = reward.tokenizer.weights
     other = VQVAE({**weights, "codebook": weights["codebook"].flip(0)})
