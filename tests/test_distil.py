@@ -55,7 +55,7 @@ def test_the_integer_network_and_its_gradient_follow_the_student(photos):
             module.momentum = 1.0
         student(unit)  # sets the statistics of the normalisations
     projection = Projection(0.1 * torch.randn(48), 0.3 * torch.randn(48, LATENT_DIM))
-    weights = integer_weights(student.eval(), projection)
+    weights = integer_weights(student.eval(), projection, [unit])
     tokenizer = PerceptualTokenizer({**weights, "codebook": torch.eye(LATENT_DIM)})
 
     def in_floats(images):
@@ -101,7 +101,7 @@ def test_targets_lie_under_the_students_cells(level):
 def test_an_aspect_drops_the_direction_that_it_overlooks():
     covariance = torch.diag(torch.tensor([4.0, 1, 9]))
     moments = Moments(torch.zeros(3), covariance, {"colour": torch.diag(torch.tensor([1.0, 0, 0]))})
-    aspects = [Aspect((1, 0), 1, {"colour": tolerance}) for tolerance in (10, 0)]
+    aspects = [Aspect((1, 0), 1, {"colour": tolerance}, 0.5) for tolerance in (10, 0)]
     matrix = project(moments, [2, 1], aspects).matrix.abs()
     assert matrix[:, 0].tolist() == pytest.approx([0, 1, 0])
     assert matrix[:, LATENT_DIM // 2].tolist() == pytest.approx([0.5, 0, 0])

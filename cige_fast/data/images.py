@@ -3,29 +3,24 @@
 import itertools
 import math
 import numbers
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from cige_fast.base.checks import FLOATS, Array, as_tensor
-from cige_fast.base.storage import PathLike
 from cige_fast.data.batches import in_runs, prefetched
-from cige_fast.data.files import StoredImage, read_any
+from cige_fast.data.files import Readable, read_any
 from cige_fast.ops.backend import can_wait, to_device
 from cige_fast.ops.patches import OVERSHOOT, patches
 from cige_fast.ops.pixel_bytes import pixel_bytes
 from cige_fast.ops.resize import resize
 
-# One image. The mapping is the {"bytes": ..., "path": ...} of the `datasets` package.
-ImageLike = Array | Image.Image | StoredImage | PathLike | bytes | BinaryIO | Mapping[str, Any]
+ImageLike = Array | Readable  # one image
 ImagesLike = Array | Sequence[ImageLike]  # an NCHW or NHWC batch, or a sequence of single images
-_READABLE = Image.Image, StoredImage, str, os.PathLike, bytes, bytearray, memoryview, Mapping
 Size = tuple[int, int]
 Range = tuple[float, float]
 # How many pixels are worked on at once: a cache's worth on a CPU, enough to fill a GPU.
@@ -181,9 +176,7 @@ class Images:
         item = self._items[number]
         name = f"{self.name}[{number}]"
         if not isinstance(item, Tensor | np.ndarray):
-            if not (isinstance(item, _READABLE) or hasattr(item, "read")):
-                raise TypeError(f"{name} must be an image or a file, not {type(item).__name__}")
-            return self._pixels(as_tensor(read_any(item), name).permute(2, 0, 1)[None])
+            return self._pixels(as_tensor(read_any(item, name), name).permute(2, 0, 1)[None])
         tensor = as_tensor(item, name)
         if tensor.dim() not in (2, 3):
             raise ValueError(f"{name} must be one image, not of shape {list(tensor.shape)}")

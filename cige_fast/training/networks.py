@@ -14,6 +14,15 @@ def _to_patches(images: Tensor) -> Tensor:
     return F.pixel_unshuffle(images, PATCH).unflatten(1, (3, -1)).transpose(1, 2).flatten(1, 2)
 
 
+def _smooth_filters() -> Tensor:
+    """The first layer's initial weights. Rough ones would stay sensitive to single pixels."""
+    channels, kernel, _ = LAYERS[0]
+    side = kernel * PATCH
+    window = torch.hann_window(side + 2, periodic=False)[1:-1]
+    smooth = F.interpolate(torch.randn(channels, 3, 4, 4), size=side, mode="bicubic")
+    return _to_patches(0.05 * smooth * window * window[:, None])
+
+
 class Encoder(nn.Module):
     """Images in [0, 1] to latents of unit variance, at an eighth of the resolution."""
 
@@ -27,21 +36,23 @@ class Encoder(nn.Module):
             hidden = number < len(LAYERS)
             # Zero padding would give all photos the same border tokens.
             conv = nn.Conv2d(
-                width, channels, kernel, stride, (kernel - stride) // 2,
-                bias=False, padding_mode="replicate",
-            )  # fmt: skip
+                width,
+                channels,
+                kernel_size=kernel,
+                stride=stride,
+                padding=(kernel - stride) // 2,
+                bias=False,
+                padding_mode="replicate",
+            )
             norm = nn.BatchNorm2d(channels, affine=hidden, momentum=0.02)
             self.convs.append(conv)
             self.norms.append(norm)
             self.layers.extend([conv, norm, nn.ReLU()] if hidden else [conv, norm])
             width = channels
-        # Smooth, windowed first filters: random ones keep their sensitivity to single pixels.
-        channels, side = LAYERS[0][0], LAYERS[0][1] * PATCH
-        window = torch.hann_window(side + 2, periodic=False)[1:-1]
-        smooth = F.interpolate(torch.randn(channels, 3, 4, 4), size=side, mode="bicubic")
-        self.convs[0].weight.data = _to_patches(0.05 * smooth * window * window[:, None])
+        self.convs[0].weight.data = _smooth_filters()
 
     def forward(self, images: Tensor) -> Tensor:
+        """[B, 3, H, W] -> [B, LATENT_DIM, H / 8, W / 8]."""
         patches = _to_patches(images - 0.5).contiguous(memory_format=torch.channels_last)
         return self.layers(patches)
 
@@ -63,7 +74,7 @@ class Decoder(nn.Sequential):
             nn.Conv2d(LATENT_DIM, 128, 3, padding=1),
             nn.BatchNorm2d(128),
             nn.ReLU(),
-            nn.ConvTranspose2d(128, 64, 4, 2, 1),
+            nn.ConvTranspose2d(128, 64, 4, stride=2, padding=1),
             nn.BatchNorm2d(64),
             nn.ReLU(),
             nn.Conv2d(64, 3 * PATCH**2, 3, padding=1),
@@ -71,6 +82,7 @@ class Decoder(nn.Sequential):
         )
 
     def forward(self, latents: Tensor) -> Tensor:
+        """[B, LATENT_DIM, H, W] -> [B, 3, 8 H, 8 W], which starts near mid-grey."""
         return 0.5 + 0.25 * super().forward(latents)
 
 
@@ -91,12 +103,9 @@ class MovingCodebook(nn.Module):
         """The nearest code to each of [N, D] latents; the codes then move towards them."""
         # The codes change at every step, so an exact `Codebook` would not repay its preparation.
         norms = self.codes.square().sum(1)
-        ids = torch.cat(
-            [
-                torch.addmm(norms, part, self.codes.T, alpha=-2).min(1)[1]
-                for part in latents.split(2048)
-            ]
-        )
+        parts = latents.split(2048)
+        distances = (torch.addmm(norms, part, self.codes.T, alpha=-2) for part in parts)
+        ids = torch.cat([some.min(1).indices for some in distances])
         nearest = self.codes[ids]
         share = (1 - self.decay) * len(self.codes) / len(latents)
         self.usage.mul_(self.decay).index_add_(0, ids, latents.new_full(ids.shape, share))

@@ -21,6 +21,7 @@ from cige_fast.training.perceptual.views import Views, as_batch
 from cige_fast.training.recipes import DistillationRecipe
 
 BATCH = 8
+RANGE_PICTURES = 256  # that set the ranges of the integer activations
 CELLS_KEPT = 3  # k-means takes one cell in so many
 # Codes that were fitted to mostly plain pictures would tell apart the rims of a backdrop, and
 # unrelated objects on one backdrop would then have many tokens in common.
@@ -37,8 +38,9 @@ def finish(
     student.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     views = Views(photos, np.random.default_rng([recipe.seed, 1]))
     moments = projection.measure(student, views, recipe.fitting_pictures // 4, device)
-    aspects = projection.STRUCTURE, projection.APPEARANCE
-    weights = integer_weights(student, projection.project(moments, student.level_widths, aspects))
+    to_latents = projection.project(moments, student.level_widths, projection.ASPECTS)
+    pictures = _batches(views.varied, min(RANGE_PICTURES, recipe.fitting_pictures), "ranging")
+    weights = integer_weights(student, to_latents, [as_batch(batch, device) for batch in pictures])
     encoder = PerceptualTokenizer({**weights, "codebook": torch.eye(LATENT_DIM)})
     detailed = [photo for photo in photos if _plain_share(photo) < MOST_PLAIN_SHARE]
     views = Views(detailed or photos, views.rng)
@@ -78,14 +80,17 @@ def index_of_views(
 
 
 def _codebook(latents: Tensor, recipe: DistillationRecipe) -> Tensor:
-    """Half of the codes for each aspect. A latent, like a code, is 0 in the other aspect."""
+    """The codes of both aspects. A latent, like a code, is 0 in the other aspect."""
     codes = []
-    for aspect in latents.chunk(2, 1):
-        points = F.normalize(aspect[aspect.any(1)])
+    for aspect, half in zip(projection.ASPECTS, latents.chunk(2, 1), strict=True):
+        points = F.normalize(half[half.any(1)])
         if len(points) < recipe.codebook_size:
             raise ValueError("there are too few fitting_pictures for a codebook of that size")
-        codes.append(kmeans(points, recipe.codebook_size // 2, recipe.seed))
-    return torch.block_diag(*codes)
+        count = round(aspect.share_of_codes * recipe.codebook_size)
+        codes.append(kmeans(points, count, recipe.seed))
+    # Ids in no order let a reward tell tokens from an image whose bytes were widened to integers.
+    joined = torch.block_diag(*codes)
+    return joined[torch.randperm(len(joined), generator=torch.Generator().manual_seed(recipe.seed))]
 
 
 def _plain_share(photo: Image.Image) -> float:

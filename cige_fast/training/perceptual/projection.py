@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from tqdm import trange
 
+from cige_fast.data import damage
 from cige_fast.tokenizers.perceptual import LATENT_DIM
 from cige_fast.training.perceptual.student import Student
 from cige_fast.training.perceptual.views import Views, as_batch
@@ -29,19 +30,30 @@ class Aspect(NamedTuple):
 
     levels: tuple[float, ...]  # the weight of each of the teacher's levels, the finest first
     dimensions: int  # at most half of LATENT_DIM
-    tolerance: Mapping[str, float]  # how far it overlooks each change that `_changed` makes
+    tolerance: Mapping[str, float]  # how far it overlooks each of `Moments.changes`
+    share_of_codes: float
 
 
 STRUCTURE = Aspect(
-    levels=(0, 0.5, 1, 0.5),
+    levels=(0, 1, 1, 0.2),
     dimensions=16,
-    tolerance={"colour": 30, "tone": 4, "sharpness": 2, "backdrop": 10},
+    tolerance={"colour": 50, "tone": 10, "backdrop": 2, "picture": 5},
+    share_of_codes=0.3,
 )
 APPEARANCE = Aspect(
-    levels=(0.3, 1, 0.5, 0.3),
+    levels=(0.3, 1, 0.5, 0.5),
     dimensions=12,
-    tolerance={"colour": 1, "tone": 2, "sharpness": 5, "backdrop": 10, "position": 10},
+    tolerance={
+        "colour": 1,
+        "tone": 2,
+        "sharpness": 10,
+        "speckle": 1,
+        "backdrop": 20,
+        "position": 20,
+    },
+    share_of_codes=0.7,
 )
+ASPECTS = STRUCTURE, APPEARANCE
 
 
 class Projection(NamedTuple):
@@ -56,7 +68,9 @@ class Moments(NamedTuple):
 
     mean: Tensor
     covariance: Tensor
-    changes: dict[str, Tensor]  # the mean outer product of what each change adds to a cell
+    # The mean outer product of what each change adds to a cell. Under "picture" is the covariance
+    # of whole pictures' means: what sets one picture apart from another in every cell alike.
+    changes: dict[str, Tensor]
 
 
 @torch.no_grad()
@@ -69,6 +83,7 @@ def measure(student: Student, views: Views, pictures: int, device: torch.device)
         changed = _changed(picture, outline, views)
         features, *others = _features(student, [picture, *changed.values()], device)
         totals["mean"] = totals["mean"] + features.mean((0, 1)).cpu()
+        totals["picture"] = totals["picture"] + _outer(features.mean((0, 1))[None])
         totals["square"] = totals["square"] + _outer(features.flatten(0, 1))
         for name, other in zip(changed, others, strict=True):
             moved = other - features
@@ -79,6 +94,7 @@ def measure(student: Student, views: Views, pictures: int, device: torch.device)
             totals[name] = totals[name] + _outer(moved.flatten(0, -2))
     means = {name: total / pictures for name, total in totals.items()}
     mean = means.pop("mean")
+    means["picture"] -= mean.outer(mean)
     return Moments(mean, means.pop("square") - mean.outer(mean), means)
 
 
@@ -109,10 +125,14 @@ def _changed(picture: Image.Image, outline: Image.Image, views: Views) -> dict[s
     recoloured = grey + (unit[..., rng.permutation(3)] - grey) * rng.uniform(0, 1.3)
     tinted = np.clip(recoloured * np.exp(rng.normal(0, 0.15, 3)), 0, 1)
     toned = unit ** np.exp(rng.normal(0, 0.5)) * rng.uniform(0.5, 1)
+    speckled = damage.salt_and_pepper(
+        np.asarray(picture)[None], rng.uniform(0.02, 0.2), int(rng.integers(2**32))
+    )
     return {
         "colour": Image.fromarray((255 * tinted).astype(np.uint8)),
         "tone": Image.fromarray((255 * toned).astype(np.uint8)),
         "sharpness": picture.filter(ImageFilter.GaussianBlur(rng.uniform(0.5, 2))),
+        "speckle": Image.fromarray(speckled[0]),
         "backdrop": Image.composite(picture, views.blank(), outline),
         "position": Image.fromarray(np.roll(picture, (4, 4), (0, 1))),
     }

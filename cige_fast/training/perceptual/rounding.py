@@ -1,5 +1,8 @@
 """From a trained student to the weights of the integer network."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -7,33 +10,63 @@ from cige_fast.ops.integer_conv import SHIFT, SHORT_LIMIT, TOP, Kind, short_sums
 from cige_fast.training.perceptual.projection import Projection
 from cige_fast.training.perceptual.student import CEILING, ROOT_GAIN, Student
 
-LEVELS_PER_UNIT = TOP / CEILING  # of an activation
+STEM_LEVELS = TOP / CEILING  # how many integer levels a unit of the stem's output spans
 LATENT_LENGTH = 1024  # of a typical latent, in the integers that hold it
 LARGEST_WEIGHT = 127
+# A channel's range is set to clip this share of its values. A wider range would round the rest
+# more coarsely, and that noise changes tokens between images that look the same.
+CLIPPED_SHARE = 5e-4
+LEAST_RANGE = 0.05
 
 
 @torch.no_grad()
-def integer_weights(student: Student, projection: Projection) -> dict[str, Tensor]:
-    """All that a `PerceptualTokenizer` needs but its codebook."""
+def integer_weights(
+    student: Student, projection: Projection, samples: Sequence[Tensor]
+) -> dict[str, Tensor]:
+    """All that a `PerceptualTokenizer` needs but its codebook.
+
+    `samples` are batches of typical images in [0, 1], which set the range of each channel.
+    """
     weight, bias = student.stem.filters()
-    under_root = (ROOT_GAIN * LEVELS_PER_UNIT) ** 2
+    under_root = (ROOT_GAIN * STEM_LEVELS) ** 2
     weights = _layer("stem", under_root / 255 * weight, under_root * bias, Kind.STEM)
-    for level, stage in enumerate(student.stages):
+    levels_by_stage = _levels(student, samples)
+    input_levels = weight.new_full((len(weight),), STEM_LEVELS)
+    for level, (stage, levels) in enumerate(zip(student.stages, levels_by_stage, strict=True)):
         for number, block in enumerate(stage.children()):
             fused = nn.utils.fuse_conv_bn_eval(block.conv, block.norm)
+            weight = fused.weight * levels.outer(1 / input_levels)[..., None, None]
             kind = Kind.PLAIN if block.halves else Kind.RESIDUAL
-            bias = LEVELS_PER_UNIT * fused.bias
-            weights |= _layer(f"stages.{level}.{number}", fused.weight, bias, kind)
+            weights |= _layer(f"stages.{level}.{number}", weight, levels * fused.bias, kind)
+            input_levels = levels
     blocks = projection.matrix.to(weight.device).split(student.widths)
-    for level, head in enumerate(student.heads):
+    for level, (head, levels) in enumerate(zip(student.heads, levels_by_stage, strict=True)):
         # The head's outputs are a correction of the finer level, if there is one, and its own.
         matrix = LATENT_LENGTH * torch.cat(blocks[max(0, level - 1) : level + 1]).T
-        weight = matrix @ head.weight.flatten(1) / LEVELS_PER_UNIT
+        weight = matrix @ head.weight.flatten(1) / levels
         bias = matrix @ head.bias
         if level == 0:
             bias -= LATENT_LENGTH * (projection.mean @ projection.matrix).to(bias.device)
         weights |= _layer(f"heads.{level}", weight[..., None, None], bias, Kind.HEAD)
     return weights
+
+
+def _levels(student: Student, samples: Sequence[Tensor]) -> list[Tensor]:
+    """For each stage, how many integer levels a unit of each channel spans.
+
+    A stage's layers add to one another's outputs, so they share their channels' ranges.
+    """
+    batches = [student.stem(images) for images in samples]
+    found = []
+    for stage in student.stages:
+        ranges = []
+        for block in stage.children():
+            batches = [block(values) for values in batches]
+            by_channel = torch.cat(batches).transpose(0, 1).flatten(1)
+            clipped = math.ceil(CLIPPED_SHARE * by_channel.shape[1])
+            ranges.append(by_channel.topk(clipped).values[:, -1])
+        found.append(TOP / torch.stack(ranges).amax(0).clamp(min=LEAST_RANGE))
+    return found
 
 
 def _layer(name: str, weight: Tensor, bias: Tensor, kind: Kind) -> dict[str, Tensor]:
