@@ -49,6 +49,11 @@ def write(kind, folder):
     match kind:
         case "clip":
             model, processor, options = _clip(transformers, folder)
+        case "siglip":
+            text = {**_LAYERS, "vocab_size": 8, "bos_token_id": None, "eos_token_id": None}
+            config = transformers.SiglipConfig(text_config=text, vision_config=_VISION)
+            model = transformers.SiglipModel(config)
+            processor, options = "Siglip", _SQUARE
         case "vit":
             model = transformers.ViTForImageClassification(
                 transformers.ViTConfig(**_VISION, num_labels=5)

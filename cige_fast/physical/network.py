@@ -28,7 +28,7 @@ HIDDEN = 256
 DROPOUT = 0.2
 GREY = 128  # pads a picture
 # The image halves of models of images and texts. They were trained through their pooled output.
-_POOLED_TYPES = "siglip_vision_model", "clip_vision_model"
+_IMAGE_HALVES = {"siglip": "SiglipVisionModel", "clip": "CLIPVisionModel"}
 
 
 @dataclass(frozen=True)
@@ -45,25 +45,25 @@ class Design:
 
 def load_encoder(source: storage.PathLike, method: Method) -> Any:
     """A transformers model. Of one of images and texts, only the method clip takes both halves."""
-    config = require("transformers", "physical").AutoConfig.from_pretrained(source)
-    has_texts = hasattr(config, "text_config") and hasattr(config, "vision_config")
+    config = require("transformers", "physical").PreTrainedConfig.get_config_dict(source)[0]
+    has_texts = "text_config" in config and "vision_config" in config
     if method == "clip" and not has_texts:
         raise ValueError(
             f"the method clip needs a model of images and texts, and {source} is not one"
         )
-    if method != "clip" and has_texts:
-        config = config.vision_config
-        if config.model_type not in _POOLED_TYPES:
-            raise ValueError(
-                f"the method {method} takes SigLIP, CLIP or a model of images alone, "
-                f"and {source} is none of these"
-            )
-    return pretrained.load("AutoModel", source, "physical", config=config)
+    if method == "clip" or not has_texts:
+        return pretrained.load("AutoModel", source, "physical")
+    if config["model_type"] not in _IMAGE_HALVES:
+        raise ValueError(
+            f"the method {method} takes SigLIP, CLIP or a model of images alone, "
+            f"and {source} is none of these"
+        )
+    return pretrained.load(_IMAGE_HALVES[config["model_type"]], source, "physical")
 
 
 def pools(encoder: Any) -> bool:
     """Whether the encoder's own pooled output is its best embedding."""
-    return encoder.config.model_type in _POOLED_TYPES
+    return type(encoder).__name__ in _IMAGE_HALVES.values()
 
 
 class Head(nn.Sequential):

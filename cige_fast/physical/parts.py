@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ COLOURS = {
     "lower leg": (255, 0, 255),
 }
 PARTS = tuple(COLOURS)
+SEGMENTED_AT_ONCE = 4
 
 
 def paint(parts: Tensor) -> Tensor:
@@ -36,8 +37,8 @@ def paint(parts: Tensor) -> Tensor:
     return palette[parts].permute(0, 3, 1, 2)
 
 
-def _codes(pixels: Tensor) -> Tensor:
-    red, green, blue = pixels.int().unbind(1)
+def _code(red: Any, green: Any, blue: Any) -> Any:
+    """A colour as 0xRRGGBB, from integers or tensors of them."""
     return red << 16 | green << 8 | blue
 
 
@@ -49,15 +50,15 @@ class ReadyMaps(nn.Module):
         self.colours = list(colours)  # as 0xRRGGBB, the background first
 
     @classmethod
-    def of(cls, images: Sequence[Path]) -> "ReadyMaps":
+    def of(cls, images: Sequence[Path]) -> Self:
+        """The parser of the colours that these files have."""
         areas = Counter[int]()
 
         def count(batch: list[np.ndarray]) -> None:
             for image in batch:
-                found = _codes(torch.tensor(image).permute(2, 0, 1)[None]).unique(
-                    return_counts=True
-                )
-                areas.update(dict(zip(*(part.tolist() for part in found), strict=True)))
+                codes = _code(*torch.tensor(image).int().unbind(2))
+                colours, pixels = codes.unique(return_counts=True)
+                areas.update(dict(zip(colours.tolist(), pixels.tolist(), strict=True)))
                 if len(areas) > len(PARTS):
                     raise ValueError(
                         f"the images have over {len(PARTS)} colours, so they are not part maps; "
@@ -65,14 +66,17 @@ class ReadyMaps(nn.Module):
                     )
 
         one_pass(images, {"colours": count}, "colours")
-        own = [red << 16 | green << 8 | blue for red, green, blue in COLOURS.values()]
+        own = [_code(*colour) for colour in COLOURS.values()]
         if areas.keys() <= set(own):
             return cls(own)
-        background = 0 if max(areas) <= 0x060606 else areas.most_common(1)[0][0]
+        last = len(PARTS) - 1
+        holds_numbers = max(areas) <= _code(last, last, last)  # of the parts, as grey levels
+        background = 0 if holds_numbers else areas.most_common(1)[0][0]
         return cls([background, *sorted(areas.keys() - {background})][: len(PARTS)])
 
     def forward(self, pixels: Tensor) -> Tensor:
-        codes = _codes(pixels)
+        """uint8 [B, 3, H, W] -> [B, H, W] numbers of parts."""
+        codes = _code(*pixels.int().unbind(1))
         parts = torch.full_like(codes, -1)
         for number, colour in enumerate(self.colours):
             parts.masked_fill_(codes == colour, number)
@@ -84,6 +88,7 @@ class ReadyMaps(nn.Module):
         return parts
 
     def save(self, folder: Path) -> dict[str, Any]:
+        """The settings for `load_parser`. It has no files to write."""
         return {"colours": self.colours}
 
 
@@ -118,20 +123,34 @@ class Segmenter(nn.Module):
             raise ValueError("none of the segmenter's labels is mapped to a part of the body")
 
     def forward(self, pixels: Tensor) -> Tensor:
-        images, maps = pretrained.as_pil(list(pixels.permute(0, 2, 3, 1).cpu().numpy())), []
-        for some in in_runs(images, 4):
+        """uint8 [B, 3, H, W] -> [B, H, W] numbers of parts."""
+        images = pretrained.as_pil(list(pixels.permute(0, 2, 3, 1).cpu().numpy()))
+        maps = []
+        for some in in_runs(images, SEGMENTED_AT_ONCE):
             output = self.model(**self.processor(list(some), return_tensors="pt").to(pixels.device))
             sizes = [pixels.shape[2:]] * len(some)
             maps += self.processor.post_process_semantic_segmentation(output, target_sizes=sizes)
         return torch.tensor(self.parts, device=pixels.device)[torch.stack(maps)]
 
     def save(self, folder: Path) -> dict[str, Any]:
+        """Writes the model, and returns the settings for `load_parser`."""
         self.model.save_pretrained(folder)
         self.processor.save_pretrained(folder)
         return {"mapping": {str(label): PARTS[part] for label, part in enumerate(self.parts)}}
 
 
+Parser = ReadyMaps | Segmenter
+
+
+def load_parser(folder: Path, settings: Mapping[str, Any]) -> Parser:
+    """The parser whose `save` was given that folder, and returned these settings."""
+    if "colours" in settings:
+        return ReadyMaps(settings["colours"])
+    return Segmenter(folder, settings["mapping"])
+
+
 def read_mapping(path: Path) -> dict[str, str]:
+    """A JSON file's map from a segmenter's labels to the parts."""
     try:
         return dict(json.loads(manifest.contents(path)).items())
     except (AttributeError, ValueError) as error:

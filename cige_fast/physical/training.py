@@ -1,32 +1,40 @@
 """The three methods of Guan, Xiao, Luo and Ren (2023), from a file of labels to a scorer."""
 
+import math
 import tempfile
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 from tqdm import tqdm
 
 from cige_fast.base import storage
+from cige_fast.base.checks import as_device
 from cige_fast.base.extras import require
 from cige_fast.base.numerics import fixed_numerics
 from cige_fast.data.batches import one_pass
 from cige_fast.data.images import Images
 from cige_fast.models import pretrained
-from cige_fast.physical import augment, labels
-from cige_fast.physical.loop import Loss, fit
-from cige_fast.physical.network import Network
-from cige_fast.physical.parts import ReadyMaps, Segmenter, read_mapping
+from cige_fast.physical import augment, linear, loop, splits
+from cige_fast.physical.assessment import ChanceWarning, assess, doubt
+from cige_fast.physical.labels import Example, attribute_values, read_labels
+from cige_fast.physical.network import Design, Network, load_encoder, pools, save, score_of
+from cige_fast.physical.parts import Parser, ReadyMaps, Segmenter, read_mapping
 from cige_fast.physical.recipe import Recipe
-from cige_fast.physical.scorer import CHUNK, assess, views_of
+from cige_fast.physical.scorer import CHUNK, views_of
 from cige_fast.training.seeding import seeded
 
 NEW_HEAD = 10  # times the encoder's learning rate, as the head starts from nothing
-HEAD_STEPS, HEAD_BATCH, HEAD_RATE = 1500, 32, 1e-3
+# Of the head that the method clip trains after its encoder.
+HEAD_STEPS = 1500
+HEAD_BATCH = 32
+HEAD_RATE = 1e-3
+_NOT_GIVEN = -1  # the target of an attribute that an example lacks
 
 
 def train(
@@ -35,132 +43,242 @@ def train(
     recipe: Recipe = Recipe(),  # noqa: B008
     device: torch.device | str = "cpu",
 ) -> dict[str, Any]:
-    """Writes a scorer to a new folder, and returns its figures on the test part."""
-    recipe, examples = recipe.completed(), labels.read_labels(Path(label_file))
+    """Writes a scorer to a new folder, and returns its report.
+
+    The report's "test" has the figures on held-out groups. If they may be chance, "informative"
+    is False, and there is a `ChanceWarning`.
+    """
+    recipe = recipe.completed()
+    device = as_device(device)
+    examples = read_labels(Path(label_file))
     require("sklearn", "physical")
     with (
         storage.new_folder(output) as folder,
         tempfile.TemporaryFile(dir=folder) as scratch,
-        seeded(recipe.seed, device),
+        seeded(recipe.seed, device),  # for the head's first weights, and for dropout
     ):
-        run = _Run(examples, recipe, torch.device(device), scratch)
-        report = run.finish()
-        seen = [examples[i].digest for part in ("train", "validation") for i in run.parts[part]]
-        run.network.save(folder, torch.tensor(sorted(seen)), report)
+        kind = _Tuning if recipe.epochs else _Probing
+        run = kind(examples, recipe, device)
+        run.read_images(scratch)
+        outcome = run.fit()
+        groups = splits.groups_of(examples)[outcome.tested]
+        figures = assess(run.labels[outcome.tested], outcome.scores, groups)
+        reason = doubt(figures)
+        report = {
+            "method": recipe.method,
+            "model": pretrained.identity(str(recipe.model)),
+            "cross_validated": kind is _Probing,
+            "split": {name: len(part) for name, part in run.parts.items()},
+            "best": outcome.best,
+            "test": figures,
+            "informative": reason is None,
+        }
+        digests = sorted(examples[number].digest for number in run.seen)
+        save(folder, run.network, torch.tensor(digests), report)
+    if reason:
+        warnings.warn(f"the scorer {output} {reason}", ChanceWarning, stacklevel=2)
     return report
 
 
+class _Outcome(NamedTuple):
+    best: dict[str, dict[str, float]]  # for each stage, what validation chose
+    tested: np.ndarray  # the numbers of the examples that have a held-out score
+    scores: np.ndarray
+
+
+def _parser(examples: Sequence[Example], recipe: Recipe) -> Parser | None:
+    if recipe.method != "parts":
+        return None
+    if not recipe.segmenter:
+        return ReadyMaps.of([example.image for example in examples])
+    mapping = read_mapping(Path(recipe.part_labels)) if recipe.part_labels else None
+    return Segmenter(recipe.segmenter, mapping)
+
+
 class _Run:
+    """The network and the examples of a training. Examples go by their numbers."""
+
+    parts: dict[str, np.ndarray]
+    seen: np.ndarray  # the examples that shape the scorer
+    views: np.ndarray
+
     def __init__(
-        self, examples: Sequence[labels.Example], recipe: Recipe, device: torch.device, scratch: IO
+        self, examples: Sequence[Example], recipe: Recipe, device: torch.device, taught: np.ndarray
     ) -> None:
-        self.examples, self.recipe, self.device = examples, recipe, device
-        self.parts, self.rng = (
-            labels.split(examples, recipe.seed),
-            np.random.default_rng(recipe.seed),
+        self.examples = examples
+        self.recipe = recipe
+        self.device = device
+        self.is_clip = recipe.method == "clip"
+        encoder = load_encoder(str(recipe.model), recipe.method)
+        design = Design(
+            method=recipe.method,
+            normalisation=pretrained.normalisation(str(recipe.model), "physical"),
+            size=recipe.size,
+            attributes=attribute_values([examples[i] for i in taught]) if self.is_clip else {},
+            has_hidden_layer=self.is_clip and bool(recipe.epochs),
+            is_pooled=pools(encoder),
         )
-        files, parser = [example.image for example in examples], None
-        if recipe.method == "parts":
-            mapping = read_mapping(Path(recipe.part_labels)) if recipe.part_labels else None
-            parser = (
-                Segmenter(recipe.segmenter, mapping) if recipe.segmenter else ReadyMaps.of(files)
-            )
-        attributes = (
-            labels.attribute_values([examples[i] for i in self.parts["train"]])
-            if recipe.method == "clip"
-            else {}
-        )
-        self.model = str(recipe.model)
-        normalisation = pretrained.normalisation(self.model, "physical")
-        self.network = network = Network(
-            recipe.method, self.model, normalisation, recipe.size, attributes, parser
-        ).to(device)
-        columns = [[example.label for example in examples]]
-        for name, values in network.attributes.items():
+        self.network = Network(design, encoder, _parser(examples, recipe)).to(device)
+        self.labels = np.array([example.label for example in examples])
+        rows: list[Any] = [self.labels]
+        for name, values in self.network.attributes.items():
             places = {value: place for place, value in enumerate(values)}
-            columns.append([places.get(one.attributes.get(name, ""), -1) for one in examples])
-        self.targets = torch.tensor(columns, device=device)  # -1 where none is given
-        # On disk, so that memory does not limit the number of images.
-        self.views = np.memmap(
-            scratch, np.uint8, "w+", shape=(len(files), 3, recipe.size, recipe.size)
-        )
+            rows.append([places.get(one.attributes.get(name, ""), _NOT_GIVEN) for one in examples])
+        self.targets = np.array(rows)  # [1 + attributes, examples]
+
+    def read_images(self, scratch: IO[bytes]) -> None:
+        """Keeps the views on disk, so that memory does not limit the number of images."""
+        shape = len(self.examples), 3, self.recipe.size, self.recipe.size
+        self.views = np.memmap(scratch, np.uint8, "w+", shape=shape)
         free = iter(self.views)
 
         def store(batch: list[np.ndarray]) -> None:
-            for view in views_of(network, Images(batch, "images", (0, 1)), device).cpu().numpy():
+            images = Images(batch, "images", (0, 1))
+            for view in views_of(self.network, images, self.device).cpu().numpy():
                 next(free)[:] = view
 
-        one_pass(files, {"views": store}, "reading")
+        one_pass([example.image for example in self.examples], {"views": store}, "reading")
 
-    def finish(self) -> dict[str, Any]:
-        recipe, network, stages = self.recipe, self.network, {}
-        if recipe.epochs:
-            stages["encoder"] = self._fit_encoder(recipe.epochs)
-        if recipe.method == "clip" or not recipe.epochs:
-            stages["head"] = self._fit_head()
-        test = self.parts["test"]
-        with torch.no_grad():
-            scores = 100 * network.eval().classify(self._frozen(test))[0].softmax(1)[:, 1]
-        return {
-            "method": recipe.method,
-            "model": pretrained.identity(self.model),
-            "split": {name: len(part) for name, part in self.parts.items()},
-            "best": stages,
-            "test": assess(self.targets[0, test].tolist(), scores),
-        }
-
-    def _views(self, some: np.ndarray) -> Tensor:
+    def views_at(self, some: np.ndarray) -> Tensor:
         return torch.from_numpy(self.views[some]).to(self.device)
 
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(
-            self.device.type, torch.bfloat16, self.recipe.mixed_precision == "bf16"
-        )
-
-    def _embed(self, some: np.ndarray) -> Tensor:
-        views = self._views(some)
-        # A mirror image would contradict the direction in a caption.
-        if self.network.training and self.recipe.method != "clip":
-            views = augment.moved(views) if self.network.parser else augment.flipped(views)
-        with self._autocast():
-            return self.network.embed(views).float()
-
     @torch.no_grad()
-    def _frozen(self, some: np.ndarray, mirrored: bool = False) -> Tensor:
+    def embeddings(self, some: np.ndarray, mirrored: bool = False) -> Tensor:
         """As the scorer will compute them."""
+        self.network.eval()
         parts = []
         for start in tqdm(range(0, len(some), CHUNK), "embedding", unit="batch", disable=None):
-            views = self._views(some[start : start + CHUNK])
+            views = self.views_at(some[start : start + CHUNK])
             with fixed_numerics(self.device, "fp32"):
-                parts.append(self.network.eval().embed(views.flip(3) if mirrored else views))
+                parts.append(self.network.embed(views.flip(3) if mirrored else views))
         return torch.cat(parts)
 
-    def _loss(self, embeddings: Tensor, some: np.ndarray) -> Tensor:
-        """The label's cross-entropy, plus in training the mean of the attributes'."""
-        label, *others = (
-            F.cross_entropy(logits, wanted, ignore_index=-1, reduction="none").mean()
-            for logits, wanted in zip(
-                self.network.classify(embeddings), self.targets[:, some], strict=True
-            )
+
+class _Probing(_Run):
+    """A linear head on the frozen encoder: cross-validated, and then fitted to all the images."""
+
+    def __init__(self, examples: Sequence[Example], recipe: Recipe, device: torch.device) -> None:
+        folds = splits.folds(examples, recipe.seed)
+        self.parts = {f"fold {number}": fold for number, fold in enumerate(folds, 1)}
+        self.seen = np.arange(len(examples))
+        super().__init__(examples, recipe, device, taught=self.seen)
+
+    def fit(self) -> _Outcome:
+        # A mirror image would contradict the attribute of direction.
+        mirrors = [False] if self.is_clip else [False, True]
+        embeddings = torch.stack([self.embeddings(self.seen, mirrored) for mirrored in mirrors])
+        head = self.network.head
+        head.adapt_to(embeddings.flatten(0, 1))
+        features = head.standardised(embeddings).cpu().numpy()
+        found = linear.cross_validate(features, self.labels, list(self.parts.values()))
+        layers = [linear.fit(features, targets, found.penalty) for targets in self.targets]
+        weights = {
+            "weight": torch.from_numpy(np.concatenate([layer.weight for layer in layers])),
+            "bias": torch.from_numpy(np.concatenate([layer.bias for layer in layers])),
+        }
+        head[-1].load_state_dict(weights)
+        best = {"head": {"penalty": found.penalty, "validation_loss": found.loss}}
+        return _Outcome(best, tested=self.seen, scores=found.scores)
+
+
+class _Tuning(_Run):
+    """The encoder is trained too. That costs too much to repeat, so the images are split once."""
+
+    def __init__(self, examples: Sequence[Example], recipe: Recipe, device: torch.device) -> None:
+        self.parts = splits.split(examples, recipe.seed)
+        self.seen = np.concatenate([self.parts["train"], self.parts["validation"]])
+        self.rng = np.random.default_rng(recipe.seed)
+        super().__init__(examples, recipe, device, taught=self.parts["train"])
+
+    def fit(self) -> _Outcome:
+        best = {"encoder": self._fit_encoder()}
+        if self.is_clip:
+            best["head"] = self._fit_head()
+        test = self.parts["test"]
+        with torch.no_grad():
+            scores = score_of(self.network.classify(self.embeddings(test))[0])
+        return _Outcome(best, tested=test, scores=scores.cpu().numpy())
+
+    def _fit_encoder(self) -> dict[str, float]:
+        network = self.network
+        if not self.is_clip:
+            network.head.adapt_to(self.embeddings(self._shuffled()[: 2 * CHUNK]))
+        rate = self.recipe.learning_rate or 0
+        return loop.fit(
+            network,
+            {network.encoder: rate, network.head: NEW_HEAD * rate},
+            self._contrastive_loss() if self.is_clip else self._classifying_loss,
+            order=self._balanced if self.is_clip else self._shuffled,
+            validation=self.parts["validation"],
+            epochs=self.recipe.epochs or 0,
+            batch_size=self.recipe.batch_size,
+            about="encoder",
         )
-        return label + sum(others) / len(others) if others and self.network.head.training else label
+
+    def _fit_head(self) -> dict[str, float]:
+        head = self.network.head
+        train = self.parts["train"]
+        known = self.embeddings(self.seen)
+        embeddings = known.new_zeros(len(self.examples), known.shape[1])
+        embeddings[self.seen] = known
+        head.adapt_to(embeddings[train])
+        return loop.fit(
+            head,
+            {head: HEAD_RATE},
+            lambda some: self._head_loss(embeddings[some], some),
+            order=self._shuffled,
+            validation=self.parts["validation"],
+            epochs=max(5, min(100, HEAD_STEPS * HEAD_BATCH // len(train))),
+            batch_size=HEAD_BATCH,
+            about="head",
+        )
 
     def _shuffled(self) -> np.ndarray:
         return self.rng.permutation(self.parts["train"])
 
     def _balanced(self) -> np.ndarray:
-        """The classes alternate, and the rarer one repeats."""
+        """An order in which the classes alternate, and the rarer one repeats."""
         train = self.parts["train"]
-        classes = [train[self.targets[0, train].cpu().numpy() == label] for label in (0, 1)]
-        each = -(-len(train) // 2)
-        return np.stack(
-            [np.resize(self.rng.permutation(own), each) for own in classes], 1
-        ).flatten()
+        each = math.ceil(len(train) / 2)
+        columns = []
+        for label in 0, 1:
+            shuffled = self.rng.permutation(train[self.labels[train] == label])
+            columns.append(np.resize(shuffled, each))
+        return np.stack(columns, 1).flatten()
 
-    def _contrastive(self) -> Loss:
+    def _autocast(self) -> torch.autocast:
+        enabled = self.recipe.mixed_precision == "bf16"
+        return torch.autocast(self.device.type, torch.bfloat16, enabled)
+
+    def _traced_embeddings(self, some: np.ndarray) -> Tensor:
+        """With a gradient, and in training of augmented views."""
+        views = self.views_at(some)
+        # A mirror image would contradict the direction in a caption.
+        if self.network.training and not self.is_clip:
+            change = augment.moved if self.network.parser else augment.flipped
+            views = change(views, self.rng)
+        with self._autocast():
+            return self.network.embed(views).float()
+
+    def _head_loss(self, embeddings: Tensor, some: np.ndarray) -> Tensor:
+        """The label's cross-entropy, plus in training the mean of the attributes'."""
+        targets = torch.from_numpy(self.targets[:, some]).to(self.device)
+        label, *others = (
+            F.cross_entropy(logits, wanted, ignore_index=_NOT_GIVEN, reduction="none").mean()
+            for logits, wanted in zip(self.network.classify(embeddings), targets, strict=True)
+        )
+        if others and self.network.head.training:
+            return label + sum(others) / len(others)
+        return label
+
+    def _classifying_loss(self, some: np.ndarray) -> Tensor:
+        return self._head_loss(self._traced_embeddings(some), some)
+
+    def _contrastive_loss(self) -> loop.Loss:
         """CLIP's loss, in which images with the same caption share it."""
         model = self.network.encoder
-        tokenizer = require("transformers", "physical").AutoTokenizer.from_pretrained(self.model)
+        transformers = require("transformers", "physical")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(self.recipe.model)
 
         def loss(some: np.ndarray) -> Tensor:
             texts, own = np.unique([self.examples[i].caption() for i in some], return_inverse=True)
@@ -168,43 +286,10 @@ class _Run:
                 inputs = pretrained.tokenized(model, tokenizer, texts.tolist()).to(self.device)
                 captions = model.get_text_features(**inputs).pooler_output.float()
             scale = model.logit_scale.exp().clamp_max(100)
-            logits = scale * F.normalize(self._embed(some)) @ F.normalize(captions).T
-            pairs = F.one_hot(torch.from_numpy(own)).to(logits)
+            logits = scale * F.normalize(self._traced_embeddings(some)) @ F.normalize(captions).T
+            pairs = F.one_hot(torch.from_numpy(own)).to(logits)  # [images, captions]
+            by_image = F.cross_entropy(logits, pairs)
             by_caption = F.cross_entropy(logits.T, (pairs / pairs.sum(0)).T)
-            return (F.cross_entropy(logits, pairs) + by_caption) / 2
+            return (by_image + by_caption) / 2
 
         return loss
-
-    def _fit_encoder(self, epochs: int) -> dict[str, float]:
-        def classifying(some: np.ndarray) -> Tensor:
-            return self._loss(self._embed(some), some)
-
-        recipe, contrastive = self.recipe, self.recipe.method == "clip"
-        loss, epoch = (
-            (self._contrastive(), self._balanced) if contrastive else (classifying, self._shuffled)
-        )
-        network, rate = self.network, float(recipe.learning_rate or 0)
-        if not contrastive:
-            self._standardise(self._frozen(self._shuffled()[: 2 * CHUNK]))
-        rates = {network.encoder: rate, network.head: NEW_HEAD * rate}
-        validation = self.parts["validation"]
-        return fit(network, rates, loss, epoch, validation, epochs, recipe.batch_size, "encoder")
-
-    def _standardise(self, embeddings: Tensor) -> None:
-        head, spread = self.network.head, embeddings.std(0)
-        head.centre, head.spread = embeddings.mean(0), spread.clamp_min(0.1 * spread.mean() + 1e-12)
-
-    def _fit_head(self) -> dict[str, float]:
-        train, validation = self.parts["train"], self.parts["validation"]
-        head, mirrors = self.network.head, 1 if self.recipe.method == "clip" else 2
-        own = torch.stack([self._frozen(train, bool(mirrored)) for mirrored in range(mirrors)])
-        embeddings = own.new_zeros(mirrors, len(self.examples), own.shape[2])
-        embeddings[:, train], embeddings[:, validation] = own, self._frozen(validation)
-        self._standardise(own.flatten(0, 1))
-        epochs = max(5, min(100, HEAD_STEPS * HEAD_BATCH // len(train)))
-
-        def loss(some: np.ndarray) -> Tensor:
-            return self._loss(embeddings[self.rng.integers(mirrors, size=len(some)), some], some)
-
-        rates: dict[nn.Module, float] = {head: HEAD_RATE}
-        return fit(head, rates, loss, self._shuffled, validation, epochs, HEAD_BATCH, "head")
