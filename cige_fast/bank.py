@@ -94,7 +94,7 @@ class Bank:
             options: those of a tokenizer's call, such as `size`. A reward brings its own.
         """
         keys = []
-        images = []
+        images: list[ImageLike] = []
         for key, given in references.items():
             own = given if isinstance(given, list | tuple) else [given]
             if not own:

@@ -71,7 +71,7 @@ def _matches(pattern: str) -> list[Path]:
     """What a pattern finds. Each of its braces' alternatives must find something."""
     try:
         alternatives = braceexpand.braceexpand(pattern, escape=False)
-    except braceexpand.UnbalancedBracesError:
+    except ValueError:  # a lone brace is part of the name
         alternatives = iter([pattern])
     matches = []
     for alternative in alternatives:
