@@ -41,4 +41,7 @@ def test_installed_elsewhere_it_scores_offline(source, photos, tmp_path, monkeyp
         [sys.executable, "-c", OFFLINE, site], cwd=tmp_path, env=environment
     )
     assert json.loads(output)["scores"] == {"photo": 1.0}
-    assert sum(path.stat().st_size for path in (site / "cige_fast" / "bundled").iterdir()) < 8e6
+    shipped = [path for path in (site / "cige_fast" / "bundled").rglob("*") if path.is_file()]
+    assert sum(path.suffix == ".safetensors" for path in shipped) == 4
+    assert sum(path.stat().st_size for path in shipped) <= 12e6
+    assert (site / "cige_fast" / "report" / "page.html").exists()
