@@ -6,16 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from cige_fast.base.choices import Backend, TermFrequency
 from cige_fast.index import Index
-from cige_fast.ops.backend import Backend, can_wait, to_device
-from cige_fast.ops.score import (
-    ScoreSettings,
-    TermFrequency,
-    match_threshold,
-    reference_hits,
-    score,
-    tf_form,
-)
+from cige_fast.ops.backend import can_wait, to_device
+from cige_fast.ops.score import ScoreSettings, match_threshold, reference_hits, score, tf_form
 from cige_fast.ops.tokens import TokensLike, as_tokens, check_ids
 
 
@@ -71,21 +65,26 @@ def agreement(
 
     A block's agreement is the smaller of its hits in the two grids over the larger.
     """
-    n, maps = index.n, []
-    hits, _ = reference_hits((generated, reference), index.table, n, match_threshold(beta, n))
-    rest = hits.amin(0) / hits.amax(0)
-    for grid in generated, reference:
-        down, across = (side - n + 1 for side in grid.shape)
-        blocks, rest = rest[: down * across], rest[down * across :]
-        sums, covers = (
-            F.fold(values.expand(n * n, -1), grid.shape, n)[0]
-            for values in (blocks, torch.ones_like(blocks))
-        )
-        maps.append((sums / covers).to(grid.device, torch.float32))
-    return maps[0], maps[1]
+    n = index.n
+    hits = reference_hits((generated, reference), index.table, n, match_threshold(beta, n)).hits
+    of_blocks = hits.amin(0) / hits.amax(0)
+    height, width = generated.shape
+    split = (height - n + 1) * (width - n + 1)
+    ours = _mean_over_blocks(of_blocks[:split], generated, n)
+    theirs = _mean_over_blocks(of_blocks[split:], reference, n)
+    return ours, theirs
+
+
+def _mean_over_blocks(of_blocks: Tensor, grid: Tensor, n: int) -> Tensor:
+    """From a value for each block of a grid, each token's mean over the blocks that hold it."""
+    of_places = of_blocks.expand(n * n, -1)
+    sums = F.fold(of_places, grid.shape, n)
+    covers = F.fold(torch.ones_like(of_places), grid.shape, n)
+    return (sums / covers)[0].to(grid.device, torch.float32)
 
 
 def check_batch_sizes(generated: int, reference: int) -> None:
+    """Refuses batches that have unequal numbers of samples."""
     if generated != reference:
         raise ValueError(
             f"unequal batch sizes: generated has {generated} samples and reference has {reference}"
@@ -93,5 +92,5 @@ def check_batch_sizes(generated: int, reference: int) -> None:
 
 
 def has_nan(scores: Tensor) -> bool:
-    """The one wait for the GPU in a call; False where the host may not wait."""
+    """Whether any score is NaN. It waits for a GPU, and is False where the host may not."""
     return can_wait(scores) and math.isnan(scores.cpu().numpy().sum())

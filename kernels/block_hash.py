@@ -6,17 +6,20 @@ import triton.language as tl
 from torch import Tensor
 
 from cige_fast.kernels.launch import aligned, ceil_div, launch
+from cige_fast.ops import block_hash as definition
 
 BLOCKS = 256
+SEED = tl.constexpr(definition.SEED)
+MULTIPLIER = tl.constexpr(definition.MULTIPLIER)
 
 
 @triton.jit
 def block_keys(corners, width, live, N: tl.constexpr):
-    """`corners` points to each block's first token."""
-    keys = tl.full(live.shape, 0x243F6A8885A308D3, tl.uint64)
+    """The keys of the blocks whose first tokens `corners` points to, in rows of `width` tokens."""
+    keys = tl.full(live.shape, SEED, tl.uint64)
     for offset in tl.static_range(N * N):
         ids = tl.load(corners + (offset // N) * width + offset % N, live, other=0)
-        keys = (keys ^ ids.to(tl.uint64)) * 0x5851F42D4C957F2D
+        keys = (keys ^ ids.to(tl.uint64)) * MULTIPLIER
         keys ^= keys >> 32
     return keys.to(tl.int64, bitcast=True)
 
@@ -38,7 +41,14 @@ def block_hash(tokens: Tensor, n: int) -> Tensor:
     batch, height, width = tokens.shape
     keys = tokens.new_empty((batch, height - n + 1, width - n + 1), dtype=torch.int64)
     launch(
-        _block_hash, ceil_div(keys.numel(), BLOCKS),
-        aligned(tokens), keys, keys.numel(), height, width, N=n, BLOCKS=BLOCKS,
-    )  # fmt: skip
+        _block_hash,
+        ceil_div(keys.numel(), BLOCKS),
+        aligned(tokens),
+        keys,
+        keys.numel(),
+        height,
+        width,
+        N=n,
+        BLOCKS=BLOCKS,
+    )
     return keys

@@ -18,6 +18,8 @@ WIDEN_BF16 = tl.constexpr(INTERPRETED)  # the interpreter multiplies bf16 wrongl
 
 @dataclass(frozen=True)
 class Tiles:
+    """The outputs that one program makes, and how many inputs it multiplies at a time."""
+
     pixels: int = 128
     channels: int = 64
     depth: int = 32
@@ -74,7 +76,8 @@ def _conv(
             small = tl.dot(low, weights, small)
             small = tl.dot(high, tl.load(tile_ptr + OUTPUTS * TAPS), small)
         elif WIDEN_BF16:
-            high, weights = high.to(tl.float32), weights.to(tl.float32)
+            high = high.to(tl.float32)
+            weights = weights.to(tl.float32)
         sums = tl.dot(high, weights, sums)
 
     sums = (sums + small) * unscale + tl.load(bias_ptr + channels)[None, :]
@@ -88,13 +91,15 @@ class Filters:
     """A layer's weights [O, k, k, I] laid out for the kernel, on one device."""
 
     def __init__(self, weight: Tensor, bias: Tensor, bf16: bool, device: torch.device) -> None:
-        self.outputs, self.kernel = weight.shape[:2]
+        self.outputs = weight.shape[0]
+        self.kernel = weight.shape[1]
         # A power of two that keeps the low halves clear of fp16's subnormals.
         self.scale = 2.0 ** (10 - math.frexp(float(weight.abs().max()))[1])
         scaled = weight * self.scale
         high = scaled.half()
-        self.weights = scaled.bfloat16() if bf16 else torch.stack([high, (scaled - high).half()])
-        self.weights, self.bias = self.weights.contiguous().to(device), bias.to(device)
+        weights = scaled.bfloat16() if bf16 else torch.stack([high, (scaled - high).half()])
+        self.weights = weights.contiguous().to(device)
+        self.bias = bias.to(device)
 
 
 def conv(
@@ -107,11 +112,25 @@ def conv(
     channels = min(tiles.channels, filters.outputs)
     pixels = tiles.pixels if filters.kernel > 1 else tiles.pixels // 2  # these only move memory
     launch(
-        _conv, ceil_div(total, pixels) * (filters.outputs // channels),
-        aligned(values), filters.weights, filters.bias, out,
-        total, height, width, 1 / filters.scale,
-        INPUTS=inputs, OUTPUTS=filters.outputs, KERNEL=filters.kernel, STRIDE=stride, RELU=relu,
-        PIXELS=pixels, CHANNELS=channels, DEPTH=tiles.depth,
-        num_warps=tiles.warps, num_stages=tiles.stages,
-    )  # fmt: skip
+        _conv,
+        ceil_div(total, pixels) * (filters.outputs // channels),
+        aligned(values),
+        filters.weights,
+        filters.bias,
+        out,
+        total,
+        height,
+        width,
+        1 / filters.scale,
+        INPUTS=inputs,
+        OUTPUTS=filters.outputs,
+        KERNEL=filters.kernel,
+        STRIDE=stride,
+        RELU=relu,
+        PIXELS=pixels,
+        CHANNELS=channels,
+        DEPTH=tiles.depth,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
     return out

@@ -4,16 +4,16 @@ The score's kernels give each pair's sums. Their records are sorted by idf, so t
 blocks are then listed again in their places, and their hits found in those records.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from cige_fast.kernels.frequency import Table
 from cige_fast.kernels.launch import ceil_div, launch
+from cige_fast.kernels.records import CHUNK
 from cige_fast.kernels.score import (
-    CHUNK,
+    Counted,
     Tiles,
     add_parts,
     count,
@@ -21,9 +21,11 @@ from cige_fast.kernels.score import (
     open_pair,
     term_frequency,
 )
+from cige_fast.ops import credit as definition
+from cige_fast.ops.score import ScoreSettings
 
 TOKENS = 256
-MOST_OF_NORM = tl.constexpr(0.75)  # as in cige_fast/ops/credit.py
+MOST_OF_NORM = tl.constexpr(definition.MOST_OF_NORM)
 
 
 @triton.jit(do_not_specialize=["chunks", "height", "width"])
@@ -35,7 +37,8 @@ def _list_blocks(
     width,
     N: tl.constexpr,
 ):
-    chunk, across = tl.program_id(0), width - N + 1
+    chunk = tl.program_id(0)
+    across = width - N + 1
     blocks = chunk % chunks * CHUNK + tl.arange(0, CHUNK)
     blocks = tl.minimum(blocks, (height - N + 1) * across - 1)
     generated_ptr += (chunk // chunks).to(tl.int64) * height * width
@@ -48,9 +51,15 @@ def _list_blocks(
 
 @triton.jit(
     do_not_specialize=[
-        "record_rows", "batch", "references", "chunks", "other_chunks", "parts", "form",
+        "record_rows",
+        "batch",
+        "references",
+        "chunks",
+        "other_chunks",
+        "parts",
+        "form",
     ]
-)  # fmt: skip
+)
 def _effects(
     records_ptr,
     lists_ptr,
@@ -66,7 +75,8 @@ def _effects(
     N: tl.constexpr,
     T: tl.constexpr,
 ):
-    number, lanes = tl.program_id(0) // chunks, tl.arange(0, CHUNK)
+    number = tl.program_id(0) // chunks
+    lanes = tl.arange(0, CHUNK)
     first_ptr, pair = open_pair(
         records_ptr, number, record_rows, batch, references, chunks, other_chunks
     )
@@ -75,9 +85,12 @@ def _effects(
     in_generated, in_both, idf = find_hits(own_ptr, first_ptr, pair, N, T)
 
     product, ours, theirs = add_parts(sums_ptr, number.to(tl.int64), parts)
-    product, ours, theirs = product.to(tl.float32), ours.to(tl.float32), theirs.to(tl.float32)
+    product = product.to(tl.float32)
+    ours = ours.to(tl.float32)
+    theirs = theirs.to(tl.float32)
     cosine = tl.minimum(product / tl.sqrt(ours) / tl.sqrt(theirs), 1.0)
-    present, without = term_frequency(in_generated, form), term_frequency(in_generated - 1, form)
+    present = term_frequency(in_generated, form)
+    without = term_frequency(in_generated - 1, form)
     lost = idf * idf * (present - without)
     of_product = tl.minimum(lost * term_frequency(in_both - in_generated, form) / product, 1.0)
     of_norm = tl.minimum(lost * (present + without) / ours, MOST_OF_NORM)
@@ -98,37 +111,63 @@ def _spread(
     N: tl.constexpr,
     TOKENS: tl.constexpr,
 ):
-    pieces, across = tl.cdiv(height * width, TOKENS), width - N + 1
+    pieces = tl.cdiv(height * width, TOKENS)
+    across = width - N + 1
     sample = (tl.program_id(0) // pieces).to(tl.int64)
     tokens = tl.program_id(0) % pieces * TOKENS + tl.arange(0, TOKENS)
     total = tl.zeros([TOKENS], tl.float32)
     for pair in range(sample * references, (sample + 1) * references):
         for position in range(N * N):
-            y, x = tokens // width - position // N, tokens % width - position % N
+            y = tokens // width - position // N
+            x = tokens % width - position % N
             inside = (y >= 0) & (y <= height - N) & (x >= 0) & (x < across)
             total += tl.load(effects_ptr + pair * chunks * CHUNK + (y * across + x), inside, 0.0)
     credits_ptr += sample * height * width
     tl.store(credits_ptr + tokens, total / references, tokens < height * width)
 
 
-def credit(generated: Tensor, reference: Tensor, *settings: Any) -> Tensor:
+def _credits_of(some: Counted, settings: ScoreSettings) -> Tensor:
+    batch, height, width = some.generated.shape
+    references = some.layout.references
+    chunks = some.layout.chunks
+    n = settings.n
+    lists = some.records.new_empty(batch * chunks * (2 + n * n) * CHUNK.value)
+    effects = some.sums.new_empty(batch * references * chunks * CHUNK.value)
+    credits = some.sums.new_empty((batch, height, width))
+    launch(_list_blocks, batch * chunks, some.generated, lists, chunks, height, width, N=n)
+    launch(
+        _effects,
+        batch * references * chunks,
+        some.records,
+        lists,
+        some.sums,
+        effects,
+        *some.layout,
+        some.parts,
+        settings.form,
+        N=n,
+        T=settings.threshold,
+        num_stages=1,
+        maxnreg=128,
+    )
+    launch(
+        _spread,
+        batch * ceil_div(height * width, TOKENS),
+        effects,
+        credits,
+        references,
+        chunks,
+        height,
+        width,
+        N=n,
+        TOKENS=TOKENS,
+        maxnreg=64,
+    )
+    return credits
+
+
+def credit(generated: Tensor, reference: Tensor, table: Table, settings: ScoreSettings) -> Tensor:
     """int64 [B, H, W] against [B, m, H', W'] -> float32 [B, H, W]."""
-    (_, height, width), (n, threshold, form) = generated.shape, settings[-3:]
-    credits = []
-    for some in count(generated, reference, *settings, tiles=Tiles()):  # type: ignore[misc]
-        _, batch, references, chunks, _ = some.shape
-        lists = some.records.new_empty(batch * chunks * (2 + n * n) * CHUNK.value)
-        effects = some.sums.new_empty(batch * references * chunks * CHUNK.value)
-        credits.append(some.sums.new_empty((batch, height, width)))
-        launch(_list_blocks, batch * chunks, some.generated, lists, chunks, height, width, N=n)
-        launch(
-            _effects, batch * references * chunks,
-            some.records, lists, some.sums, effects, *some.shape, some.parts, form,
-            N=n, T=threshold, num_stages=1, maxnreg=128,
-        )  # fmt: skip
-        launch(
-            _spread, batch * ceil_div(height * width, TOKENS),
-            effects, credits[-1], references, chunks, height, width, N=n, TOKENS=TOKENS,
-            maxnreg=64,
-        )  # fmt: skip
-    return credits[0] if len(credits) == 1 else torch.cat(credits)
+    counted = count(generated, reference, table, settings, Tiles())
+    pieces = [_credits_of(some, settings) for some in counted]
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 
 class Table(NamedTuple):
+    """An index's keys and counts on one device. Kernels take the fields in this order."""
+
     keys: Tensor  # int64, ascending
     counts: Tensor  # int32
     directory: Tensor  # int32: where the keys with each value of the top `bits` start

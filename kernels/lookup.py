@@ -16,6 +16,7 @@ from torch import Tensor
 
 from cige_fast.kernels.launch import aligned, ceil_div, launch, power_of_two
 
+ROUNDING_ROWS = 32  # the latents that one program of `_round` takes
 RADIUS = 64  # the centred codes are scaled to at most this length
 FAR = tl.constexpr(5000.0)  # the longest scaled latent whose squared length fits the screen
 UNIT = tl.constexpr(256.0)  # splits large terms into two fp16 factors
@@ -25,9 +26,11 @@ LARGEST = tl.constexpr(2**31 - 1)
 
 @dataclass(frozen=True)
 class Tiles:
-    rows: int = 128
+    """How the screen is divided among programs, and with `decide_` how the decision is."""
+
+    rows: int = 128  # latents
     codes: int = 128
-    slots: int = 16
+    slots: int = 16  # the cells in a tile of codes
     dims: int = 64  # wider latents are read again for each tile of codes
     warps: int = 8
     stages: int = 3
@@ -37,6 +40,7 @@ class Tiles:
 
 
 def default_tiles(dim: int, shared_memory: int) -> Tiles:
+    """The tiles for codes of that width, where a program has so many bytes of shared memory."""
     if dim <= 16:
         return Tiles(dims=16, warps=4, decide_rows=8)
     if 64 < dim <= 256 and shared_memory > 200_000:
@@ -117,7 +121,8 @@ def _screen(
     DIMS: tl.constexpr,
 ):
     first_row = tl.program_id(0).to(tl.int64) * ROWS
-    rows, dims = tl.arange(0, ROWS), tl.arange(0, DIMS)
+    rows = tl.arange(0, ROWS)
+    dims = tl.arange(0, DIMS)
     latents_ptr += first_row * PADDED + rows[:, None] * PADDED + dims[None, :]
     stats_ptr += 2 * first_row + 2 * rows
     squared = tl.load(stats_ptr)
@@ -225,7 +230,8 @@ class Codes:
     ) -> None:
         """`vectors` are distinct float64 codes [K, D], ordered so that neighbours are close."""
         size, dim = vectors.shape
-        self.cosine, self.tiles = cosine, tiles
+        self.cosine = cosine
+        self.tiles = tiles
         self.tile_count = ceil_div(size, tiles.codes)
         radius = float((vectors - vectors.mean(0)).norm(dim=1).max())
         scale = 2.0 ** -math.ceil(math.log2(radius / RADIUS)) if radius else 1.0
@@ -256,7 +262,8 @@ class Codes:
             cells = table.view(self.tile_count, tiles.slots, -1, table.shape[1])
             return cells.transpose(1, 2).reshape(table.shape).to(device)
 
-        self.screen, self.extras = by_slot(screen), by_slot(extras)
+        self.screen = by_slot(screen)
+        self.extras = by_slot(extras)
         places = torch.arange(padded_size).clamp_max(size - 1)
         self.exact = vectors[places].to(device, dtype)
         self.ids = ids[places].to(device, torch.int32)
@@ -266,31 +273,67 @@ class Codes:
 
 def lookup(latents: Tensor, codes: Codes) -> Tensor:
     """[N, D] latents -> int64 [N]."""
-    latents, tiles = aligned(latents), codes.tiles
+    latents = aligned(latents)
+    tiles = codes.tiles
     count, dim = latents.shape
-    wide = torch.float64 in (latents.dtype, codes.exact.dtype)  # twice the registers a value
-    programs, padded = ceil_div(count, tiles.rows), len(codes.centre)
+    value_registers = 2 if torch.float64 in (latents.dtype, codes.exact.dtype) else 1
+    programs = ceil_div(count, tiles.rows)
+    padded = len(codes.centre)
     rounded = latents.new_empty((programs * tiles.rows, padded), dtype=torch.float16)
     stats = latents.new_empty((len(rounded), 2), dtype=torch.float32)
     cells = latents.new_empty((len(rounded), tiles.slots), dtype=torch.int32)
     ids = latents.new_empty(count, dtype=torch.int64)
     launch(
-        _round, len(rounded) // 32,
-        latents, codes.centre, codes.scale, rounded, stats, count,
-        DIM=dim, PADDED=padded, COSINE=codes.cosine, ROWS=32, DIMS=min(tiles.dims, 64 >> wide),
-    )  # fmt: skip
+        _round,
+        len(rounded) // ROUNDING_ROWS,
+        latents,
+        codes.centre,
+        codes.scale,
+        rounded,
+        stats,
+        count,
+        DIM=dim,
+        PADDED=padded,
+        COSINE=codes.cosine,
+        ROWS=ROUNDING_ROWS,
+        DIMS=min(tiles.dims, 64 // value_registers),
+    )
     launch(
-        _screen, programs,
-        rounded, stats, codes.screen, codes.extras, cells,
-        codes.tile_count, power_of_two(codes.tile_count) - 1, codes.rounding,
-        PADDED=padded, ROWS=tiles.rows, CODES=tiles.codes, SLOTS=tiles.slots, DIMS=tiles.dims,
-        num_warps=tiles.warps, num_stages=tiles.stages,
-    )  # fmt: skip
-    dims = min(power_of_two(dim), tiles.decide_dims >> wide)
+        _screen,
+        programs,
+        rounded,
+        stats,
+        codes.screen,
+        codes.extras,
+        cells,
+        codes.tile_count,
+        power_of_two(codes.tile_count) - 1,
+        codes.rounding,
+        PADDED=padded,
+        ROWS=tiles.rows,
+        CODES=tiles.codes,
+        SLOTS=tiles.slots,
+        DIMS=tiles.dims,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
+    dims = min(power_of_two(dim), tiles.decide_dims // value_registers)
     launch(
-        _decide, ceil_div(count, tiles.decide_rows),
-        latents, codes.exact, codes.ids, cells, ids, count,
-        DIM=dim, COSINE=codes.cosine, ROWS=tiles.decide_rows, CELL=tiles.codes // tiles.slots,
-        SLOTS=tiles.slots, DIMS=dims, num_warps=tiles.decide_warps, num_stages=1,
-    )  # fmt: skip
+        _decide,
+        ceil_div(count, tiles.decide_rows),
+        latents,
+        codes.exact,
+        codes.ids,
+        cells,
+        ids,
+        count,
+        DIM=dim,
+        COSINE=codes.cosine,
+        ROWS=tiles.decide_rows,
+        CELL=tiles.codes // tiles.slots,
+        SLOTS=tiles.slots,
+        DIMS=dims,
+        num_warps=tiles.decide_warps,
+        num_stages=1,
+    )
     return ids

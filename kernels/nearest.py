@@ -11,7 +11,8 @@ from torch import Tensor
 
 from cige_fast.kernels.launch import aligned, ceil_div, launch, power_of_two
 
-ROWS, CODES = 32, 64
+ROWS = 32  # the latents that one program takes
+CODES = 64  # that it screens at a time
 LARGEST = tl.constexpr(2**31 - 1)
 
 
@@ -20,7 +21,8 @@ def _bounds(
     centred_ptr, screen_ptr, squares_ptr, length, first, PADDED: tl.constexpr, CODES: tl.constexpr
 ):
     """[ROWS, CODES] lower and upper bounds on |code|² - 2 latent·code; infinite for padding."""
-    dims, columns = tl.arange(0, 16), first + tl.arange(0, CODES).to(tl.int64)
+    dims = tl.arange(0, 16)
+    columns = first + tl.arange(0, CODES).to(tl.int64)
     product = tl.zeros([length.shape[0], CODES], tl.float32)
     for start in range(0, PADDED, 16):
         codes = tl.load(screen_ptr + columns[None, :] * PADDED + (start + dims)[:, None])
@@ -54,9 +56,11 @@ def _nearest(
     SLOTS: tl.constexpr,
 ):
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    live, rows = rows < count, tl.minimum(rows, count - 1)
+    live = rows < count
+    rows = tl.minimum(rows, count - 1)
     centred_ptr += rows[:, None] * PADDED
-    length, columns = tl.load(lengths_ptr + rows), tl.arange(0, CODES)[None, :]
+    length = tl.load(lengths_ptr + rows)
+    columns = tl.arange(0, CODES)[None, :]
     least = tl.full([ROWS, CODES], float("inf"), tl.float32)
     for first in range(0, size, CODES):
         _, upper = _bounds(centred_ptr, screen_ptr, squares_ptr, length, first, PADDED, CODES)
@@ -113,12 +117,16 @@ class Codes:
         squares = screen.double().square().sum(1).float()
         squares[size:] = torch.inf
         self.centre = vectors.mean(0).to(device)
-        self.parts = [part.to(device) for part in (screen, squares, vectors, ids.int())]
+        self.screen = screen.to(device)
+        self.squares = squares.to(device)
+        self.exact = vectors.to(device)
+        self.ids = ids.int().to(device)
 
 
 def nearest(latents: Tensor, codes: Codes, k: int) -> tuple[Tensor, Tensor]:
     """float64 [N, D] -> int64 ids and float32 squared distances, [N, k] each."""
-    (count, dim), padded = latents.shape, codes.parts[0].shape[1]
+    count, dim = latents.shape
+    padded = codes.screen.shape[1]
     centred = (latents - codes.centre) * codes.scale
     lengths = centred.norm(dim=1, keepdim=True)
     # From beyond 1e15 radii all codes are equally far, and float32 would overflow.
@@ -127,10 +135,27 @@ def nearest(latents: Tensor, codes: Codes, k: int) -> tuple[Tensor, Tensor]:
     ids = latents.new_empty((count, k), dtype=torch.int64)
     distances = centred.new_empty((count, k))
     launch(
-        _nearest, ceil_div(count, ROWS),
-        aligned(latents), aligned(centred), (lengths * shrink).float(), *codes.parts, ids,
-        distances, count, len(codes.parts[2]), k,
-        DIM=dim, PADDED=padded, ROWS=ROWS, CODES=CODES, SLOTS=max(16, power_of_two(k)),
-        num_warps=8, num_stages=2, maxnreg=255,
-    )  # fmt: skip
+        _nearest,
+        ceil_div(count, ROWS),
+        aligned(latents),
+        aligned(centred),
+        (lengths * shrink).float(),
+        codes.screen,
+        codes.squares,
+        codes.exact,
+        codes.ids,
+        ids,
+        distances,
+        count,
+        len(codes.exact),
+        k,
+        DIM=dim,
+        PADDED=padded,
+        ROWS=ROWS,
+        CODES=CODES,
+        SLOTS=max(16, power_of_two(k)),
+        num_warps=8,
+        num_stages=2,
+        maxnreg=255,
+    )
     return ids, distances

@@ -28,10 +28,11 @@ from cige_fast.kernels import (
     nearest,
     patches,
     pixel_bytes,
+    records,
     resize,
     score,
 )
-from cige_fast.ops.score import match_threshold
+from cige_fast.ops.score import ScoreSettings, match_threshold
 from cige_fast.tokenizers import load_tokenizer
 from cige_fast.tokenizers.vqvae import LAYERS
 
@@ -89,6 +90,7 @@ for module in (
     nearest,
     patches,
     pixel_bytes,
+    records,
     resize,
     score,
 ):
@@ -112,7 +114,8 @@ table = frequency.Table(grids, grids.int(), grids.int(), 4)
 for n in (1, 2, 3, 4) if EVERY else (2, 3):
     block_hash.block_hash(grids, n)
     for threshold in range(1, n * n + 1) if EVERY else [match_threshold(0.25, n)]:
-        arguments = grids, grids[:, None], table, 100, 8192, n, threshold, 0
+        settings = ScoreSettings(documents=100, id_limit=8192, n=n, threshold=threshold, form=0)
+        arguments = grids, grids[:, None], table, settings
         score.score(*arguments)
         credit.credit(*arguments)
 

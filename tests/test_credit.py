@@ -23,7 +23,8 @@ def credits(generated, reference, index, threshold, form, backend):
 def test_with_exact_matching_it_is_the_fall_of_the_cosine_without_each_block(on, form, tf):
     corpus = token_grids(30, 4, 4, 3, seed=1)
     grid, other = torch.randint(3, (2, 6, 7), generator=torch.Generator().manual_seed(0))
-    counts, blocks = oracle.corpus_counts(corpus, 2), oracle.blocks_of(grid, 2)
+    counts = oracle.corpus_counts(corpus, 2)
+    blocks = oracle.blocks_of(grid, 2)
     wanted = oracle.blocks_of(other, 2)
 
     def cosine(blocks):
@@ -53,10 +54,14 @@ def test_with_exact_matching_it_is_the_fall_of_the_cosine_without_each_block(on,
 def test_property(on):
     @settings(max_examples=30 if on.backend == "cpp" else 3)
     @given(
-        st.integers(1, 2 if on.interpreted else 4), st.integers(0, 15), st.integers(0, 2),
-        st.integers(4, 14 if on.interpreted else 40), st.integers(4, 13), st.integers(1, 2),
-        st.sampled_from([1, 3, 20, 2**31]),
-    )  # fmt: skip
+        n=st.integers(1, 2 if on.interpreted else 4),
+        threshold=st.integers(0, 15),
+        form=st.integers(0, 2),
+        height=st.integers(4, 14 if on.interpreted else 40),
+        width=st.integers(4, 13),
+        each=st.integers(1, 2),
+        vocabulary=st.sampled_from([1, 3, 20, 2**31]),
+    )
     def check(n, threshold, form, height, width, each, vocabulary):
         index = cige.Index.build([token_grids(9, 5, 5, vocabulary, seed=2)], n)
         ours = token_grids(2, height, width, vocabulary)
@@ -66,15 +71,17 @@ def test_property(on):
         torch.testing.assert_close(
             credits(on(ours), on(theirs), *rest, on.backend),
             credits(ours, theirs, *rest, "reference"),
-            atol=2e-6, rtol=1e-4,
-        )  # fmt: skip
+            atol=2e-6,
+            rtol=1e-4,
+        )
 
     check()
 
 
 def test_a_bad_id_spoils_only_its_sample(on):
     grids = token_grids(2, 5, 5, 4)
-    index, broken = cige.Index.build([token_grids(9, 5, 5, 40)]), grids.clone()
+    index = cige.Index.build([token_grids(9, 5, 5, 40)])
+    broken = grids.clone()
     broken[0, 2, 2] = -1
     found = credits(on(broken), on(grids[:, None]), index, 2, 0, on.backend)
     assert found[0].isnan().all() and found[1].isfinite().all()

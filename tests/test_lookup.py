@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import cige_fast as cige
 from cige_fast.data.images import Pixels
 from cige_fast.ops.backend import cpp, kernels
+from cige_fast.tokenizers.loading import SHIPPED
 from tests import oracle
 from tests.inputs import HARD, codes_and_latents
 
@@ -35,7 +36,8 @@ def test_shapes(on, size, dim, metric):
 @pytest.mark.parametrize("dim", [5, 64])
 @pytest.mark.parametrize("kind", ["low rank", *HARD])
 def test_hard_inputs(on, kind, dim, metric):
-    size, count = (140, 8) if on.interpreted else (3000, 300)
+    size = 140 if on.interpreted else 3000
+    count = 8 if on.interpreted else 300
     assert_exact(on, *codes_and_latents(kind, size, dim, count), metric)
 
 
@@ -56,16 +58,20 @@ def test_property(on):
     check()
 
 
-def test_real_latents(on, reward, photos):
+@pytest.mark.parametrize("name", SHIPPED)
+def test_real_latents(on, photos, name):
+    tokenizer = cige.load_tokenizer(name)
     pixels = Pixels(torch.from_numpy(photos).permute(0, 3, 1, 2), 0, 255)
-    latents = reward.tokenizer.latents(pixels).flatten(0, 2)[:: 256 if on.interpreted else 1]
-    assert_exact(on, reward.tokenizer.weights["codebook"], latents)
+    # An odd step meets both kinds of the perceptual tokenizer's cells.
+    latents = tokenizer.latents(pixels).flatten(0, 2)[:: 257 if on.interpreted else 1]
+    assert_exact(on, tokenizer.weights["codebook"], latents, tokenizer.codebook.metric)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_other_types_and_strides(on, dtype):
     codes, latents = codes_and_latents("gaussian", 200, 64, 12)
-    codes, latents = (codes.double() / 3).to(dtype), (latents.double() / 3).to(dtype)
+    codes = (codes.double() / 3).to(dtype)
+    latents = (latents.double() / 3).to(dtype)
     assert_exact(on, codes, latents.T.contiguous().T)
     assert_exact(on, codes.float(), latents)
 
@@ -74,7 +80,8 @@ def test_other_types_and_strides(on, dtype):
 def test_a_token_does_not_depend_on_its_batch(on, kind):
     count = 6 if on.interpreted else 400
     codes, latents = codes_and_latents(kind, 140 if on.interpreted else 4000, 64, count)
-    codebook, latents = cige.Codebook(codes), on(latents)
+    codebook = cige.Codebook(codes)
+    latents = on(latents)
     ids = codebook.lookup(latents, on.backend)
     assert torch.equal(codebook.lookup(latents.flip(0), on.backend).flip(0), ids)
     assert torch.equal(torch.stack([codebook.lookup(one, on.backend) for one in latents]), ids)
@@ -89,7 +96,8 @@ def test_zero_vectors_stay_zero_under_cosine(on):
 @pytest.mark.parametrize("metric", ["l2", "cosine"])
 @pytest.mark.parametrize("bad", [float("nan"), float("inf"), -float("inf")])
 def test_latents_that_are_not_finite(on, bad, metric):
-    codebook, latents = cige.Codebook(torch.eye(5), metric), torch.eye(5)
+    codebook = cige.Codebook(torch.eye(5), metric)
+    latents = torch.eye(5)
     latents[2, 1] = bad
     assert codebook.lookup(on(latents), on.backend, check=False).tolist() == [0, 1, -1, 3, 4]
     with pytest.raises(ValueError, match="NaN"):
@@ -158,7 +166,8 @@ def test_triton_bound_holds_when_products_truncate(kind, monkeypatch):
             sums = np.ldexp(np.trunc(fraction * 2**24), exponent - 24)
         return interpreter.TensorHandle(sums.astype(np.float32), total.dtype.scalar)
 
-    doubtful, module = [], kernels("lookup")
+    doubtful = []
+    module = kernels("lookup")
     launch = module.launch
 
     def spy(kernel, programs, *args, **constants):

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 import cige_fast as cige
 from cige_fast.data.images import Pixels
+from cige_fast.tokenizers.loading import SHIPPED
 from tests.inputs import HARD, codes_and_latents
 
 
@@ -12,7 +13,8 @@ def assert_nearest(on, codes, latents, k, metric="l2"):
     codebook = cige.Codebook(codes, metric)
     k = min(k, codebook.distinct)
     ids, squares = (part.cpu() for part in codebook.nearest(on(latents), k, on.backend))
-    latents, codes = latents.double(), codes.double()
+    latents = latents.double()
+    codes = codes.double()
     if metric == "cosine":
         latents, codes = (
             torch.nan_to_num(x / x.norm(dim=1, keepdim=True)) for x in (latents, codes)
@@ -42,13 +44,16 @@ def test_property(on):
     check()
 
 
-def test_real_latents(on, reward, photos):
+@pytest.mark.parametrize("name", SHIPPED)
+def test_real_latents(on, photos, name):
+    tokenizer = cige.load_tokenizer(name)
     pixels = Pixels(torch.from_numpy(photos).permute(0, 3, 1, 2), 0, 255)
-    latents = reward.tokenizer.latents(pixels).view(-1, 64)[::37]
-    codes = reward.tokenizer.weights["codebook"]
-    assert_nearest(
-        on, codes[:130] if on.interpreted else codes, latents[: 32 if on.interpreted else None], 16
-    )
+    latents = tokenizer.latents(pixels).flatten(0, 2)[::37]
+    codes = tokenizer.weights["codebook"]
+    if on.interpreted:
+        latents = latents[:32]
+        codes = codes[:: max(1, len(codes) // 128)]
+    assert_nearest(on, codes, latents, 16, tokenizer.codebook.metric)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])

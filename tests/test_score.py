@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cige_fast as cige
+from cige_fast.ops.backend import kernels
 from cige_fast.ops.block_hash import block_hash
 from tests import oracle
 from tests.inputs import token_grids
@@ -95,16 +96,28 @@ def test_exact_matching_is_the_ordinary_tf_idf_cosine(on):
         / math.hypot(*b.values())
     )
     score = cige.score_tokens(
-        on(grids[:1]), on(grids[1:2]), cige.Index.build([grids]), 0.75, backend=on.backend
+        on(grids[:1]), on(grids[1:2]), cige.Index.build([grids]), 0.75, "count", backend=on.backend
     )
     assert score.item() == pytest.approx(cosine, abs=1e-6)
 
 
 def test_symmetric_and_independent_of_the_batch(on):
-    a, b = on(token_grids(3, 6, 7, 5, seed=1)), on(token_grids(3, 8, 5, 5, seed=2))
+    a = on(token_grids(3, 6, 7, 5, seed=1))
+    b = on(token_grids(3, 8, 5, 5, seed=2))
     scores = cige.score_tokens(a, b, INDEX, backend=on.backend)
     assert torch.allclose(cige.score_tokens(b, a, INDEX, backend=on.backend), scores, atol=1e-6)
     assert torch.equal(cige.score_tokens(a[1:2], b[1:2], INDEX, backend=on.backend), scores[1:2])
+
+
+def test_triton_splits_a_batch_that_outgrows_its_scratch(monkeypatch):
+    pytest.importorskip("triton")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    a = token_grids(3, 5, 5, 5, seed=1).to(device)
+    b = token_grids(3, 5, 5, 5, seed=2).to(device)
+    whole = cige.score_tokens(a, b, INDEX, backend="triton")
+    sample_bytes = 2 * 34 * 128 * 4  # two records of 34 rows
+    monkeypatch.setattr(kernels("score"), "SCRATCH_BYTES", 2 * sample_bytes)
+    assert torch.equal(cige.score_tokens(a, b, INDEX, backend="triton"), whole)
 
 
 def test_blocks_that_nearly_every_image_has_keep_their_small_weights(on):
@@ -112,7 +125,7 @@ def test_blocks_that_nearly_every_image_has_keep_their_small_weights(on):
     keys, order = block_hash(grids[:1], 1, "reference").flatten().sort()
     counts = torch.tensor([10**9 - 1, 10**9 - 3], dtype=torch.int32)[order]
     score = cige.score_tokens(
-        *on(grids).split(1), cige.Index(keys, counts, 1, 10**9), backend=on.backend
+        *on(grids).split(1), cige.Index(keys, counts, 1, 10**9), tf="count", backend=on.backend
     )
     assert score.item() == pytest.approx(10**-0.5, abs=1e-6)
 
@@ -129,7 +142,8 @@ def test_ids_out_of_range(on, name, bad):
 
 
 def test_types_strides_and_empty_batches(on):
-    a, b = token_grids(2, 6, 6, 5, seed=1), token_grids(2, 6, 6, 5, seed=2)
+    a = token_grids(2, 6, 6, 5, seed=1)
+    b = token_grids(2, 6, 6, 5, seed=2)
     expected = cige.score_tokens(a, b, INDEX, backend="reference")
     odd = on(a).short().mT.contiguous().mT
     assert torch.allclose(

@@ -15,6 +15,7 @@ def blocks(tokens: Tensor, n: int) -> Tensor:
 
 
 def reference(tokens: Tensor, n: int) -> Tensor:
+    """The op in PyTorch, whose int64 products wrap around as the other back ends' do."""
     keys = torch.tensor(SEED, device=tokens.device)
     for ids in blocks(tokens, n).unbind(-1):
         keys = (keys ^ ids) * MULTIPLIER

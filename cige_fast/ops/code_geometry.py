@@ -1,11 +1,13 @@
 """What the lookup's back ends need to know of a codebook's shape in space."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
 MAX_AXES = 32
-_SAMPLE = 2048
+_SAMPLE = 2048  # the most codes from which the axes are estimated
 
 
 def unit(vectors: Tensor) -> Tensor:
@@ -17,22 +19,23 @@ def unit(vectors: Tensor) -> Tensor:
 def distinct(vectors: Tensor) -> Tensor:
     """The lowest id of each distinct row, ascending."""
     rows = (vectors + 0.0).numpy()  # -0 becomes 0
-    first = np.unique(rows.view(f"V{rows.shape[1] * rows.itemsize}"), return_index=True)[1]
+    as_bytes = rows.view(f"V{rows.shape[1] * rows.itemsize}")  # each row as one value
+    _, first = np.unique(as_bytes, return_index=True)
     return torch.from_numpy(np.sort(first))
 
 
 def principal_axes(centred: Tensor) -> Tensor:
     """[D, at most MAX_AXES] orthonormal columns. Any would be right; leading ones prune best."""
-    sample = centred[:: -(-len(centred) // _SAMPLE)]
+    sample = centred[:: math.ceil(len(centred) / _SAMPLE)]
     sample = sample / sample.abs().max().clamp_min(1e-300)
     dim = sample.shape[1]
-    axes = torch.randn(
-        dim, min(dim, MAX_AXES + 8), dtype=torch.float64, generator=torch.Generator().manual_seed(0)
-    )
+    generator = torch.Generator().manual_seed(0)
+    axes = torch.randn(dim, min(dim, MAX_AXES + 8), dtype=torch.float64, generator=generator)
     for _ in range(3):  # subspace iteration: the cost is linear in D
-        axes = torch.linalg.qr(sample.T @ (sample @ axes))[0]
+        axes = torch.linalg.qr(sample.T @ (sample @ axes)).Q
     projected = sample @ axes
-    return (axes @ torch.linalg.eigh(projected.T @ projected)[1].flip(1))[:, :MAX_AXES].contiguous()
+    largest_first = torch.linalg.eigh(projected.T @ projected).eigenvectors.flip(1)
+    return (axes @ largest_first)[:, :MAX_AXES].contiguous()
 
 
 def kd_order(points: Tensor, leaf: int = 8) -> Tensor:
@@ -43,7 +46,9 @@ def kd_order(points: Tensor, leaf: int = 8) -> Tensor:
     order = np.arange(size)
     while run > leaf:
         whole = size // run * run
-        for nodes in order[:whole].reshape(-1, run), order[None, whole:]:
+        full_nodes = order[:whole].reshape(-1, run)
+        last_node = order[None, whole:]
+        for nodes in full_nodes, last_node:  # views, so sorting them sorts `order`
             if nodes.size:
                 axis = values[nodes].var(1).argmax(1)
                 ranks = values[nodes, axis[:, None]].argsort(1)

@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from cige_fast.base.checks import Array, as_floats, as_integer
-from cige_fast.ops.backend import Backend, has_negative
+from cige_fast.base.checks import Array, as_floats
+from cige_fast.base.choices import Backend
+from cige_fast.base.scalars import as_integer
+from cige_fast.ops.backend import has_negative
 from cige_fast.ops.codes import MAX_MAGNITUDE, PreparedCodes
 from cige_fast.ops.lookup import lookup
 from cige_fast.ops.nearest import MAX_K, nearest

@@ -6,18 +6,12 @@ import torch
 
 from cige_fast.base.checks import Array, as_floats
 from cige_fast.ops import code_geometry
-from cige_fast.ops.backend import (
-    Prepared,
-    buffer,
-    choose,
-    cpp,
-    kernels,
-    survive_forks,
-)
+from cige_fast.ops.backend import Prepared, buffer, choose, cpp, kernels, survive_forks
 
 MAX_CODES = 2**24
 MAX_DIM = 2**14
 MAX_MAGNITUDE = 1e100
+_ORDERING_AXES = 16  # the leading principal axes, along which neighbours are found
 
 
 class PreparedCodes(Prepared):
@@ -49,8 +43,8 @@ class PreparedCodes(Prepared):
         self.centre = codes.mean(0)
         centred = codes[ids] - self.centre
         self._axes = code_geometry.principal_axes(centred)
-        self.ids = ids[code_geometry.kd_order(centred @ self._axes[:, :16])]
-        self.codes = codes[self.ids]  # distinct, with neighbours close together
+        self.ids = ids[code_geometry.kd_order(centred @ self._axes[:, :_ORDERING_AXES])]
+        self.codes = codes[self.ids]
         self.for_backend(choose("auto", given.device), given.device)
 
     def for_backend(self, backend: str, device: torch.device) -> Any:

@@ -20,19 +20,23 @@ MOST_OF_NORM = 0.75  # the share of the squared norm that one block may take wit
 def reference_pair(
     grids: tuple[Tensor, Tensor], table: FrequencyTable, settings: score.ScoreSettings
 ) -> Tensor:
-    hits, idf, (ours, theirs) = score.reference_terms(grids, table, settings)
+    """The float64 [H, W] credits of a generated grid against one reference."""
+    terms = score.reference_terms(grids, table, settings)
     n = settings.n
     height, width = grids[0].shape
-    if not ours @ theirs > 0:
-        return ours.new_zeros(height, width)
+    product = terms.ours @ terms.theirs
+    if not product > 0:
+        return product.new_zeros(height, width)
     blocks = (height - n + 1) * (width - n + 1)
-    (present, wanted), without = (
-        score.term_frequency(counts[..., :blocks], settings.form) for counts in (hits, hits[0] - 1)
-    )
-    lost = idf[:blocks].square() * (present - without)
-    product = (lost * wanted / (ours @ theirs)).clamp_max(1)
-    norm = (lost * (present + without) / (ours @ ours)).clamp_max(MOST_OF_NORM)
-    effects = score.cosine(ours, theirs) * (1 - (1 - product) / (1 - norm).sqrt())
+    in_generated, in_reference = terms.hits[:, :blocks]
+    present = score.term_frequency(in_generated, settings.form)
+    without = score.term_frequency(in_generated - 1, settings.form)
+    wanted = score.term_frequency(in_reference, settings.form)
+    lost = terms.idf[:blocks].square() * (present - without)
+    of_product = (lost * wanted / product).clamp_max(1)
+    of_norm = (lost * (present + without) / (terms.ours @ terms.ours)).clamp_max(MOST_OF_NORM)
+    cosine = score.cosine(terms.ours, terms.theirs)
+    effects = cosine * (1 - (1 - of_product) / (1 - of_norm).sqrt())
     return F.fold(effects.expand(n * n, -1), (height, width), n)[0]
 
 

@@ -4,22 +4,16 @@ import torch
 from torch import Tensor
 
 from cige_fast.ops import code_geometry
-from cige_fast.ops.backend import (
-    buffer,
-    choose,
-    in_float64,
-    kernels,
-    register,
-)
+from cige_fast.ops.backend import buffer, choose, in_float64, kernels, register
 from cige_fast.ops.codes import MAX_CODES, MAX_MAGNITUDE, PreparedCodes
 
 
 def reference(latents: Tensor, codebook: PreparedCodes) -> Tensor:
-    """float64 distances, a few latents at a time."""
+    """The op by float64 distances, a few latents at a time. The lowest id wins a tie."""
     latents = in_float64(latents)
-    codes, code_ids = codebook.codes.to(latents.device), codebook.ids.to(latents.device)
+    code_ids = codebook.ids.to(latents.device)
     centre = codebook.centre.to(latents.device)
-    codes = codes - centre
+    codes = codebook.codes.to(latents.device) - centre
     lengths = codes.square().sum(1)
     ids = code_ids.new_empty(len(latents))
     rows = max(1, 2**20 // len(codes))
@@ -34,11 +28,17 @@ def reference(latents: Tensor, codebook: PreparedCodes) -> Tensor:
     return ids
 
 
+def _empty(latents: Tensor, handle: str, backend: str) -> Tensor:
+    return latents.new_empty(latents.shape[0], dtype=torch.int64)
+
+
 def _lookup(latents: Tensor, handle: str, backend: str) -> Tensor:
-    codebook, device = PreparedCodes.find(handle), latents.device
+    """[N, D] -> the int64 id of each latent's nearest code, or -1 if it is not finite."""
+    codebook = PreparedCodes.find(handle)
+    device = latents.device
     backend = choose(backend, device)
     if not len(latents):
-        return latents.new_empty(0, dtype=torch.int64)
+        return _empty(latents, handle, backend)
     if backend == "reference":
         return reference(latents, codebook).to(device)
     codes = codebook.for_backend(backend, device)
@@ -48,6 +48,4 @@ def _lookup(latents: Tensor, handle: str, backend: str) -> Tensor:
     return torch.from_numpy(codes.lookup(buffer(wide), torch.get_num_threads())).to(device)
 
 
-lookup = register(
-    "lookup", _lookup, lambda latents, *_: latents.new_empty(latents.shape[0], dtype=torch.int64)
-)
+lookup = register("lookup", _lookup, _empty)

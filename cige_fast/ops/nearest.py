@@ -16,17 +16,21 @@ def _measured(latents: Tensor, codebook: PreparedCodes) -> Tensor:
 
 
 def reference(latents: Tensor, codebook: PreparedCodes, k: int) -> tuple[Tensor, Tensor]:
-    """float64 distances, a few latents at a time."""
+    """The op by float64 distances, a few latents at a time. Lower ids win ties."""
     latents = _measured(latents, codebook)
     code_ids, order = codebook.ids.to(latents.device).sort()
     codes = codebook.codes.to(latents.device)[order]
-    ids, squares = code_ids.new_empty(len(latents), k), latents.new_empty(len(latents), k)
+    ids = code_ids.new_empty(len(latents), k)
+    squares = latents.new_empty(len(latents), k)
     rows = max(1, 2**20 // len(codes))
     for start in range(0, len(latents), rows):
         some = slice(start, start + rows)
-        all_distances = torch.cdist(latents[some], codes, 2, "donot_use_mm_for_euclid_dist")
+        all_distances = torch.cdist(
+            latents[some], codes, compute_mode="donot_use_mm_for_euclid_dist"
+        )
         distances, places = all_distances.sort(dim=1, stable=True)
-        ids[some], squares[some] = code_ids[places[:, :k]], distances[:, :k].square()
+        ids[some] = code_ids[places[:, :k]]
+        squares[some] = distances[:, :k].square()
     broken = ~latents.isfinite().all(1, keepdim=True)
     return ids.masked_fill(broken, -1), squares.float().masked_fill(broken, torch.nan)
 
@@ -41,7 +45,8 @@ def _nearest(latents: Tensor, handle: str, k: int, backend: str) -> tuple[Tensor
 
     A latent that is not finite gets -1 and NaN.
     """
-    codebook, device = PreparedCodes.find(handle), latents.device
+    codebook = PreparedCodes.find(handle)
+    device = latents.device
     backend = choose(backend, device)
     if not len(latents):
         return _empty(latents, handle, k, backend)
@@ -52,9 +57,8 @@ def _nearest(latents: Tensor, handle: str, k: int, backend: str) -> tuple[Tensor
         )
         return module.nearest(_measured(latents, codebook), codes, k)
     if backend == "cpp":
-        found = codebook.for_backend("cpp", device).nearest(
-            buffer(latents), k, torch.get_num_threads()
-        )
+        codes = codebook.for_backend("cpp", device)
+        found = codes.nearest(buffer(latents), k, torch.get_num_threads())
         ids, distances = map(torch.from_numpy, found)
     else:
         ids, distances = reference(latents, codebook, k)
