@@ -7,7 +7,6 @@ from statistics import fmean
 import numpy as np
 import torch
 
-from bench.report import table
 from cige_fast.base.choices import CLIP, DETECTOR, DETECTOR_THRESHOLD
 from cige_fast.cli.device import resolve_device
 from cige_fast.cli.parsers.options import add_device
@@ -15,9 +14,13 @@ from cige_fast.data.batches import one_pass
 from cige_fast.data.sources import read_source
 from cige_fast.metrics import alignment, objects
 from cige_fast.metrics.captions import Prompt, read_prompts
+from cige_fast.report.tables import markdown
+
+METRICS = "SOA-I", "SOA-C", "counting", "CLIPScore", "R-precision", "position"
 
 
 def main(args: argparse.Namespace) -> None:
+    """Prints a row of the metrics for each way to give the photos their prompts."""
     args.device = resolve_device(args.device)
     images = read_source(args.photos).entries
     prompts, pool = read_prompts(args.captions, images)
@@ -43,20 +46,29 @@ def main(args: argparse.Namespace) -> None:
             values.append(
                 fmean(alignment.positional_alignment(clip, embeddings, captions).values())
             )
-        return [name, *(f"{value:.3g}" for value in values), *[""] * (6 - len(values))]
+        cells = [f"{value:.3g}" for value in values]
+        return [name, *cells, *[""] * (len(METRICS) - len(cells))]
 
     shuffled = [prompts[i] for i in np.random.default_rng(0).permutation(len(prompts))]
     rows = [row("own captions", prompts), row("shuffled captions", shuffled)]
     if args.instances:
         rows.append(row("labelled boxes", read_prompts(args.instances, images)[0]))
-    print(table(["", "SOA-I", "SOA-C", "counting", "CLIPScore", "R-precision", "position"], rows))
+    print(markdown(["", *METRICS], rows))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--photos", metavar="FOLDER", required=True)
-    parser.add_argument("--captions", metavar="FILE", type=Path, required=True)
-    parser.add_argument("--instances", metavar="FILE", type=Path)
-    parser.add_argument("--clip", default=CLIP)
+    parser.add_argument("--photos", metavar="FOLDER", required=True, help="the photos to measure")
+    parser.add_argument(
+        "--captions",
+        metavar="FILE",
+        type=Path,
+        required=True,
+        help="their captions, in COCO's format",
+    )
+    parser.add_argument(
+        "--instances", metavar="FILE", type=Path, help="their labelled boxes, in COCO's format"
+    )
+    parser.add_argument("--clip", default=CLIP, help="the model that embeds images and captions")
     add_device(parser)
     main(parser.parse_args())

@@ -1,4 +1,7 @@
-"""CPU benchmarks. Each checks its output, and then pytest-benchmark times it."""
+"""CPU benchmarks of the ops, with the VQ-VAE. bench/speed.py times the default tokenizer.
+
+Each checks its output, and then pytest-benchmark times it.
+"""
 
 import importlib.metadata
 import json
@@ -10,7 +13,6 @@ import cpuinfo
 import pytest
 import torch
 
-import cige_fast as cige
 from bench import workloads
 from cige_fast.ops.backend import cpp
 
@@ -30,12 +32,14 @@ PACKAGES = (
 
 
 def pytest_addoption(parser):
-    parser.addoption("--photos", metavar="FOLDER", help="default: scikit-image's samples")
+    """Adds the options for the photos and the file of results."""
+    parser.addoption("--photos", metavar="FOLDER", help=workloads.PHOTOS_HELP)
     parser.addoption("--results", metavar="FILE", type=Path, help="where to write the medians")
 
 
 @pytest.fixture(scope="session")
 def rows(request, reward):
+    """The list to which each benchmark adds its figures. At the end they are stored."""
     found = []
     yield found
     if path := request.config.getoption("--results"):
@@ -58,6 +62,8 @@ def rows(request, reward):
 
 @pytest.fixture
 def measure(benchmark, rows):
+    """A function that checks one way to do some work, times it and records its row."""
+
     def run(work, name, call, check):
         """`check` takes the call's result, and may return more figures for the row."""
         figures = check(call()) or {}
@@ -65,7 +71,8 @@ def measure(benchmark, rows):
         start = time.perf_counter()
         call()
         rounds = max(2, min(500, int(1 / (time.perf_counter() - start))))
-        benchmark.group, benchmark.name = work, name
+        benchmark.group = work
+        benchmark.name = name
         benchmark.pedantic(call, rounds=rounds)
         rows.append({"work": work, "name": name, "seconds": benchmark.stats["median"], **figures})
 
@@ -74,6 +81,7 @@ def measure(benchmark, rows):
 
 @pytest.fixture
 def one_thread():
+    """Holds PyTorch, and so our ops, to one thread."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
@@ -82,14 +90,17 @@ def one_thread():
 
 @pytest.fixture(scope="session")
 def reward():
-    return cige.Reward()
+    """The reward that these benchmarks measure."""
+    return workloads.paper_reward()
 
 
 @pytest.fixture(scope="session")
 def folder(request):
+    """The folder of photos, if one was given."""
     return request.config.getoption("--photos")
 
 
 @pytest.fixture(scope="session")
 def pairs(folder):
+    """256 blurred photos, and their originals."""
     return workloads.pairs(folder, 256)

@@ -24,6 +24,8 @@ Lookup = Callable[[Tensor], Tensor]
 
 
 def fastest(ways: list[Lookup], sample: Tensor) -> Lookup:
+    """The way that takes the least time on those sample latents."""
+
     def seconds(way: Lookup) -> float:
         start = time.perf_counter()
         way(sample)
@@ -33,10 +35,12 @@ def fastest(ways: list[Lookup], sample: Tensor) -> Lookup:
 
 
 def in_chunks(lookup: Lookup, rows: int) -> Lookup:
+    """The same function, given at most `rows` rows at a time."""
     return lambda latents: torch.cat([lookup(part) for part in latents.split(rows)])
 
 
 def faiss_lookup(codes: Tensor, sample: Tensor) -> Lookup:
+    """FAISS's exact search, in the setting that is fastest on the sample."""
     index = faiss.IndexFlatL2(codes.shape[1])
     index.add(codes.numpy())
     threads = torch.get_num_threads()
@@ -60,7 +64,8 @@ def faiss_lookup(codes: Tensor, sample: Tensor) -> Lookup:
 def blas_lookup(codes: Tensor, sample: Tensor) -> Lookup:
     """One product and one SIMD argmin a chunk, with each thread on chunks of its own."""
     extended = torch.cat([-2 * codes.T, codes.square().sum(1)[None]]).numpy()
-    pool, libraries = ThreadPoolExecutor(torch.get_num_threads()), ThreadpoolController()
+    pool = ThreadPoolExecutor(torch.get_num_threads())
+    libraries = ThreadpoolController()
 
     def search(rows: int, latents: Tensor) -> Tensor:
         padded = np.hstack([latents.numpy(), np.ones((len(latents), 1), np.float32)])
@@ -73,6 +78,8 @@ def blas_lookup(codes: Tensor, sample: Tensor) -> Lookup:
 
 
 def cdist_lookup(codes: Tensor, sample: Tensor) -> Lookup:
+    """`torch.cdist` and an argmin, in the chunks that are fastest on the sample."""
+
     def nearest(latents: Tensor) -> Tensor:
         return torch.from_numpy(torch.cdist(latents, codes).numpy().argmin(1))
 
@@ -80,6 +87,7 @@ def cdist_lookup(codes: Tensor, sample: Tensor) -> Lookup:
 
 
 def quantiser_lookup(codes: Tensor, sample: Tensor) -> Lookup:
+    """vector-quantize-pytorch's layer, an image at a time."""
     quantiser = VectorQuantize(codes.shape[1], len(codes)).eval()
     quantiser.codebook = codes
     return in_chunks(lambda latents: quantiser(latents[None])[1][0], 1024)
@@ -97,19 +105,21 @@ LOOKUPS: dict[str, Callable[[Tensor, Tensor], Lookup]] = {
 
 def cider(generated: Tensor, reference: Tensor) -> Callable[[], np.ndarray]:
     """CIDEr on each grid read as a sentence of its tokens."""
-    ours, theirs = (
-        {
-            number: [" ".join(map(str, grid))]
-            for number, grid in enumerate(grids.flatten(1).tolist())
-        }
-        for grids in (generated, reference)
-    )
+
+    def sentences(grids: Tensor) -> dict[int, list[str]]:
+        words = grids.flatten(1).tolist()
+        return {number: [" ".join(map(str, grid))] for number, grid in enumerate(words)}
+
+    ours = sentences(generated)
+    theirs = sentences(reference)
     return lambda: Cider().compute_score(theirs, ours)[1]
 
 
 def numpy_scores(generated: np.ndarray, reference: np.ndarray, index: cige.Index) -> np.ndarray:
-    """CIGE at n = 2, beta = 0.25 and ids below 2^13, by inclusion and exclusion."""
-    known, known_counts, scores = index.table.keys.numpy(), index.table.counts.numpy(), []
+    """CIGE at n = 2, beta = 0.25, tf = "count" and ids below 2^13, by inclusion and exclusion."""
+    known = index.table.keys.numpy()
+    known_counts = index.table.counts.numpy()
+    scores = []
     for grids in np.stack([generated, reference], 1):
         ids = np.lib.stride_tricks.sliding_window_view(grids, (2, 2), (1, 2)).reshape(-1, 4).T
         keys = np.full(ids.shape[1], SEED, np.uint64)
@@ -118,7 +128,8 @@ def numpy_scores(generated: np.ndarray, reference: np.ndarray, index: cige.Index
             keys ^= keys >> np.uint64(32)
         places = np.minimum(np.searchsorted(known, keys.view(np.int64)), len(known) - 1)
         counts = known_counts[places] * (known[places] == keys.view(np.int64))
-        hits, df = np.zeros((2, len(keys))), np.ones(len(keys))
+        hits = np.zeros((2, len(keys)))
+        df = np.ones(len(keys))
         for size, factor in (2, 1), (3, -2), (4, 3):
             for subset in itertools.combinations(range(4), size):
                 classes = np.unique(sum(ids[p] << 13 * p for p in subset), return_inverse=True)[1]
@@ -136,8 +147,11 @@ def numpy_scores(generated: np.ndarray, reference: np.ndarray, index: cige.Index
 def numba_scorer(
     index: cige.Index, by_postings: bool
 ) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
-    """CIGE at beta = 0.25 on all threads: by SIMD over all pairs, or by posting lists."""
-    n, needed, documents, vocabulary = index.n, index.n**2 // 4 + 1, index.documents, index.id_limit
+    """CIGE at beta = 0.25 and tf = "count", by SIMD over all pairs or by posting lists."""
+    n = index.n
+    needed = n * n // 4 + 1
+    documents = index.documents
+    vocabulary = index.id_limit
     slots = 4 << len(index.table.keys).bit_length()
     table = np.zeros((slots, 2), np.int64)  # open addressing: key and count
     for key, count in zip(index.table.keys.tolist(), index.table.counts.tolist(), strict=True):
@@ -148,11 +162,10 @@ def numba_scorer(
 
     @numba.njit
     def gather(grids, table):
-        down, across = grids.shape[1] - n + 1, grids.shape[2] - n + 1
-        ids, counts = (
-            np.empty((n * n, 2 * down * across), np.int16),
-            np.ones(2 * down * across, np.int32),
-        )
+        down = grids.shape[1] - n + 1
+        across = grids.shape[2] - n + 1
+        ids = np.empty((n * n, 2 * down * across), np.int16)
+        counts = np.ones(2 * down * across, np.int32)
         k = 0
         for side in range(2):
             for y in range(down):
@@ -188,11 +201,13 @@ def numba_scorer(
     @numba.njit
     def follow_postings(ids, counts, hits, df):
         size = len(counts)
-        last, before = np.full((n * n, vocabulary), -1, np.int16), np.empty((n * n, size), np.int16)
+        last = np.full((n * n, vocabulary), -1, np.int16)
+        before = np.empty((n * n, size), np.int16)
         seen = np.zeros(size, np.int32)
         for k in range(size):  # meets each earlier block once for each token that they share
             side = int(2 * k >= size)
-            hits[side, k], df[k] = 1, counts[k]
+            hits[side, k] = 1
+            df[k] = counts[k]
             for p in range(n * n):
                 j = before[p, k] = last[p, ids[p, k]]
                 last[p, ids[p, k]] = k
@@ -201,7 +216,8 @@ def numba_scorer(
                     if seen[j] == 32 * k + needed:
                         hits[side, j] += 1
                         hits[int(2 * j >= size), k] += 1
-                        df[j], df[k] = max(df[j], counts[k]), max(df[k], counts[j])
+                        df[j] = max(df[j], counts[k])
+                        df[k] = max(df[k], counts[j])
                     j = before[p, j]
 
     count = follow_postings if by_postings else compare_all
@@ -211,7 +227,8 @@ def numba_scorer(
         scores = np.zeros(len(generated))
         for pair in numba.prange(len(generated)):
             ids, counts = gather(np.stack((generated[pair], reference[pair])), table)
-            hits, df = np.zeros((2, len(counts)), np.int32), np.empty_like(counts)
+            hits = np.zeros((2, len(counts)), np.int32)
+            df = np.empty_like(counts)
             count(ids, counts, hits, df)
             product = ours = theirs = 0.0
             for k in range(len(counts)):

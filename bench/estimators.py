@@ -6,7 +6,8 @@ import torch
 
 import cige_fast as cige
 from bench import workloads
-from bench.report import figure, table
+from bench.report import figure
+from cige_fast.report.tables import markdown
 from cige_fast.rl import reward_loss
 from tests.enumerable import Problem, gradients
 
@@ -15,21 +16,28 @@ CASES = [
     for estimator in ("credit", "tokens", "pixels")
     for baseline in ("leave-one-out", "batch")
 ]
+FIGURES = "cosine", "slope", "variance"
 
 
 def compare(found: torch.Tensor, truths: torch.Tensor) -> list[str]:
-    """`truths` are two independent unbiased estimates, so their product has no noise in it."""
-    mean, variance = found.mean(0), found.var(0).sum()
-    ours, theirs = mean @ mean - variance / len(found), truths[0] @ truths[1]
+    """The FIGURES of [count, pixels] estimates of a gradient.
+
+    `truths` are two independent unbiased estimates, so their product has no noise in it.
+    """
+    mean = found.mean(0)
+    variance = found.var(0).sum()
+    our_square = mean @ mean - variance / len(found)
+    true_square = truths[0] @ truths[1]
     shared = mean @ truths.mean(0)
     return [
-        f"{shared / (ours * theirs).sqrt():.2f}",
-        f"{shared / theirs:.2f}",
-        figure(float(variance / ours)),
+        f"{shared / (our_square * true_square).sqrt():.2f}",
+        f"{shared / true_square:.2f}",
+        figure(float(variance / our_square)),
     ]
 
 
 def gain(reward: cige.Reward, noisy: torch.Tensor, tokens: torch.Tensor, options: dict) -> str:
+    """The score of noisy pixels before and after 100 steps on the loss with those options."""
     pixels = noisy.clone().requires_grad_()
     optimizer = torch.optim.Adam([pixels], 0.01)
     for _ in range(100):
@@ -41,17 +49,21 @@ def gain(reward: cige.Reward, noisy: torch.Tensor, tokens: torch.Tensor, options
 
 
 def main(folder: str | None) -> None:
+    """Prints a table for a problem whose gradient is known exactly, and one for photos."""
     torch.manual_seed(0)
-    figures, rows = ["cosine", "slope", "variance"], []
+    rows = []
     for options in CASES:
-        problem = Problem((3, 4), 2 if options["estimator"] == "pixels" else 3, beta=0.5)
+        codes = 2 if options["estimator"] == "pixels" else 3
+        problem = Problem((3, 4), codes, beta=0.5, tf="count")
         exact = problem.exact(options["estimator"]).expand(2, -1)
         rows.append([*options.values(), *compare(problem.estimates(3000, **options), exact)])
-    print(table(["estimator", "baseline", *figures], rows), end="\n\n")
+    print(markdown(["estimator", "baseline", *FIGURES], rows), end="\n\n")
 
-    reward, rows = cige.Reward(), []
+    reward = workloads.paper_reward()
+    rows = []
     clean = torch.from_numpy(workloads.photos(folder, 4)).permute(0, 3, 1, 2) / 255
-    noisy, tokens = (clean + 0.25 * torch.randn_like(clean)).clamp(0, 1), reward.tokenize(clean)
+    noisy = (clean + 0.25 * torch.randn_like(clean)).clamp(0, 1)
+    tokens = reward.tokenize(clean)
     plain = gradients(reward, noisy, tokens, 120, seed=1, estimator="tokens", samples=1024)
     truths = plain.unflatten(0, (2, -1)).mean(1)
     for options in CASES:
@@ -62,10 +74,10 @@ def main(folder: str | None) -> None:
             if options["estimator"] == "tokens":  # its own mean is lost in its noise
                 cells = ["", "", figure(float(found.var(0).sum() / (truths[0] @ truths[1])))]
         rows.append([*options.values(), *cells, gain(reward, noisy, tokens, options)])
-    print(table(["estimator", "baseline", *figures, "CIGE in 100 steps"], rows))
+    print(markdown(["estimator", "baseline", *FIGURES, "CIGE in 100 steps"], rows))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--photos", metavar="FOLDER", help="default: scikit-image's samples")
+    parser.add_argument("--photos", metavar="FOLDER", help=workloads.PHOTOS_HELP)
     main(parser.parse_args().photos)

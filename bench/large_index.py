@@ -10,14 +10,17 @@ import numpy as np
 import cige_fast as cige
 from bench.workloads import peak_memory
 
-BATCH, BATCHES, REPEATED = 1000, 1000, 25
+BATCH = 1000  # grids
+BATCHES = 1000
+REPEATED = 25  # batches
 
 
 def batches(count: int) -> Iterator[np.ndarray]:
     """Random grids. The last batches repeat the first, so that 24 million keys are kept."""
     for number in range(count):
         rng = np.random.default_rng(number % (BATCHES - REPEATED))
-        yield (rng.bit_generator.random_raw(BATCH * 256).view(np.int16) & 8191).reshape(-1, 32, 32)
+        words = rng.bit_generator.random_raw(BATCH * 256)  # each has the bits for four ids
+        yield (words.view(np.int16) & 8191).reshape(-1, 32, 32)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ import json
 
 import numpy as np
 
-import cige_fast as cige
 from bench import workloads
 from cige_fast.data import damage
 from cige_fast.data.sources import list_images
@@ -17,8 +16,10 @@ LEVELS = {
 }
 
 
-def measure(tokenizer: str | None, folder: str) -> dict[str, object]:
-    reward, rough = cige.Reward(tokenizer), cige.Reward(tokenizer, precision="bf16")
+def measure(tokenizer: str, folder: str) -> dict[str, object]:
+    """The mean scores of damaged copies under tf="count", and what bf16 changes."""
+    reward = workloads.paper_reward(tokenizer)
+    rough = workloads.paper_reward(tokenizer, precision="bf16")
     photos = workloads.photos(folder, len(list_images(folder)))
     tokens = reward.tokenize(photos)
 
@@ -52,7 +53,11 @@ def measure(tokenizer: str | None, folder: str) -> dict[str, object]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--photos", metavar="FOLDER", required=True)
-    parser.add_argument("--tokenizer", metavar="FOLDER")
+    parser.add_argument(
+        "--photos", metavar="FOLDER", required=True, help="the photos to measure on"
+    )
+    parser.add_argument(
+        "--tokenizer", default="vqvae", help="a name or a folder; default: %(default)s"
+    )
     args = parser.parse_args()
     print(json.dumps(measure(args.tokenizer, args.photos), indent=1))

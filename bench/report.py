@@ -2,198 +2,213 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from cige_fast.report.tables import markdown
+from cige_fast.base import storage
+from cige_fast.report.tables import Markup, Strong, markdown
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "performance.md"
-ENCODER_MACS = 1024 * 64 * (768 + 576 + 128 + 128)
-Rows = dict[str, dict[str, dict[str, Any]]]  # work -> name -> figures
+OURS = "cige_fast"  # the name of our usual way; its other modes are named "cige_fast, MODE"
+DEFAULT_WORK = "default tokenizer, "  # starts the name of any work that is not the VQ-VAE's
+ENCODER_MACS = 1024 * 64 * (768 + 576 + 128 + 128)  # of the VQ-VAE, for one image
+
+Row = dict[str, Any]  # the figures of one way to do one piece of work
+Rows = dict[str, dict[str, Row]]  # by the work, and then by the name of the way
+Results = dict[str, Any]  # a whole file of bench/results
 
 
-def read(name: str) -> tuple[dict[str, Any], Rows]:
-    results, rows = json.loads((ROOT / "bench" / "results" / name).read_text()), Rows()
+class Floor(NamedTuple):
+    """The least work that an op must do, and the time that this would take."""
+
+    op: str
+    least_work: str
+    seconds: float
+
+
+def read(name: str) -> tuple[Results, Rows]:
+    """A file of bench/results, and its rows by work and name."""
+    results = json.loads((ROOT / "bench" / "results" / name).read_text())
+    rows: Rows = {}
     for row in results["rows"]:
         rows.setdefault(row["work"], {})[row["name"]] = row
     return results, rows
 
 
 def figure(value: float) -> str:
+    """A number to three significant digits."""
     return f"{float(f'{value:.3g}'):,g}"
 
 
-def ms(row: dict[str, Any]) -> str:
+def rewrite_sections(page: Path, bodies: Mapping[str, str]) -> None:
+    """Replaces what lies between `<!-- NAME -->` and `<!-- end -->`, for the given names only."""
+    text = page.read_text()
+    for name, body in bodies.items():
+        found = re.search(rf"(?s)<!-- {re.escape(name)} -->(.*?)<!-- end -->", text)
+        if found is None:
+            raise ValueError(f"{page} has no section marked <!-- {name} -->")
+        text = f"{text[: found.start(1)]}\n{body}\n{text[found.end(1) :]}"
+    with storage.replacing(page) as temporary:
+        temporary.write_text(text)
+
+
+def _milliseconds(row: Row) -> str:
     return figure(1e3 * row["seconds"])
 
 
-def peers(names: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
-    others = (row for name, row in names.items() if not name.startswith("cige_fast"))
+def _time_ratio(row: Row, other: Row) -> str:
+    return figure(row["seconds"] / other["seconds"])
+
+
+def _peers(ways: dict[str, Row]) -> list[Row]:
+    """The rows that are not ours, the fastest first."""
+    others = [row for name, row in ways.items() if not name.startswith(OURS)]
     return sorted(others, key=lambda row: row["seconds"])
 
 
-def speedups(rows: Rows) -> dict[str, float]:
-    """Against the fastest peer."""
+def _speedups(rows: Rows) -> dict[str, float]:
+    """For each ordinary piece of work that has peers, our speed-up over the fastest of them."""
     return {
-        work: peers(names)[0]["seconds"] / names["cige_fast"]["seconds"]
-        for work, names in rows.items()
-        if "cige_fast" in names and not work.startswith("hard")
+        work: _peers(ways)[0]["seconds"] / ways[OURS]["seconds"]
+        for work, ways in rows.items()
+        if OURS in ways and _peers(ways) and not work.startswith("hard")
     }
 
 
-def comparisons(rows: Rows) -> str:
-    def describe(row: dict[str, Any], ours: float) -> str:
-        wrong = f", {row['wrong']:.3%} wrong" if row.get("wrong") else ""
-        return f"{row['name']}: {figure(row['seconds'] / ours)}×{wrong}"
+def _comparisons(rows: Rows) -> str:
+    def describe(peer: Row, ours: Row) -> str:
+        wrong = f", {peer['wrong']:.3%} wrong" if peer.get("wrong") else ""
+        return f"{peer['name']}: {_time_ratio(peer, ours)}×{wrong}"
 
-    def lines() -> Iterator[list[str]]:
-        for work in speedups(rows):
-            ours = rows[work]["cige_fast"]
-            first, *rest = (describe(row, ours["seconds"]) for row in peers(rows[work]))
-            yield [work, ms(ours), f"**{first}**", "; ".join(rest)]
+    lines = []
+    for work in _speedups(rows):
+        ours = rows[work][OURS]
+        fastest, *others = (describe(peer, ours) for peer in _peers(rows[work]))
+        lines.append([Markup(work), _milliseconds(ours), Strong(fastest), "; ".join(others)])
+    return markdown(["work", "ms", "speed-up over the fastest peer", "over the others"], lines)
 
-    return markdown(["work", "ms", "speed-up over the fastest peer", "over the others"], lines())
 
-
-def modes(rows: Rows) -> str:
-    lines = (
-        [
-            work,
-            name.removeprefix("cige_fast, "),
-            ms(row),
-            figure(row["seconds"] / names["cige_fast"]["seconds"]),
-        ]
-        for work, names in rows.items()
-        for name, row in names.items()
-        if name.startswith("cige_fast, ")
-    )
+def _modes(rows: Rows) -> str:
+    lines = []
+    for work, ways in rows.items():
+        for name, row in ways.items():
+            mode = name.removeprefix(f"{OURS}, ")
+            if mode != name and not work.startswith(DEFAULT_WORK):
+                lines.append([work, mode, _milliseconds(row), _time_ratio(row, ways[OURS])])
     return markdown(["work", "mode", "ms", "time relative to the default"], lines)
 
 
-def versions(results: dict[str, Any]) -> str:
+def _versions(results: Results) -> str:
     return ", ".join(f"{name} {version}" for name, version in results["versions"].items())
 
 
-def cpu_sections(results: dict[str, Any], rows: Rows) -> dict[str, str]:
-    hard = (
-        [
-            work.removeprefix("hard lookup, "),
-            figure(names["cige_fast"]["seconds"] / peer["seconds"]),
-            f"{peer['wrong']:.0%}",
-        ]
-        for work, names in rows.items()
-        if work.startswith("hard")
-        for peer in peers(names)
-    )
-    growth = (
-        [name, figure(1e9 * row["seconds"] / row["blocks"])] for name, row in rows["growth"].items()
-    )
-    command = (
-        [
-            work,
-            ms(names["cige score"]),
-            ms(names["Reward"]),
-            figure(names["cige score"]["seconds"] / names["Reward"]["seconds"]),
-        ]
-        for work, names in rows.items()
-        if "cige score" in names
-    )
+def _cpu_overview(results: Results, rows: Rows) -> str:
+    machine = f"{results['cpu']} ({results['simd']}), {results['threads']} threads"
     preparation = " and ".join(
-        f"{ms(row)} ms for {name}" for name, row in rows["Codebook()"].items()
+        f"{_milliseconds(row)} ms for {shape}" for shape, row in rows["Codebook()"].items()
     )
-    memory = rows["memory"]["2,048 pairs"]["bytes"] / 1e6
-    return {
-        "cpu": f"{results['cpu']} ({results['simd']}), {results['threads']} threads; "
-        f"{versions(results)}.\n\n"
-        f"{comparisons(rows)}\n\n{modes(rows)}\n\n`Codebook()` takes {preparation}. "
-        f"A batch of 2,048 pairs needs {memory:.0f} MB beyond its input.",
-        "hard": markdown(["input", "time relative to chunked BLAS", "wrong codes from BLAS"], hard),
-        "index": index_section(rows),
-        "cpu floors": cpu_floors(rows),
-        "growth": markdown(["token grids", "ns a block"], growth),
-        "command": markdown(
-            ["work", "`cige score`, ms", "`Reward` in memory, ms", "ratio"], command
-        ),
-    }
+    megabytes = rows["memory"]["2,048 pairs"]["bytes"] / 1e6
+    return (
+        f"{machine}; {_versions(results)}.\n\n{_comparisons(rows)}\n\n{_modes(rows)}\n\n"
+        f"`Codebook()` takes {preparation}. "
+        f"A batch of 2,048 pairs needs {megabytes:.0f} MB beyond its input."
+    )
 
 
-def floors(cases: Iterable[tuple[str, str, float, float]]) -> str:
-    lines = (
-        [op, work, figure(1e3 * floor), figure(seconds / floor)]
-        for op, work, floor, seconds in cases
-    )
+def _hard_inputs(rows: Rows) -> str:
+    lines = []
+    for work, ways in rows.items():
+        if work.startswith("hard"):
+            [blas] = _peers(ways)
+            kind = work.removeprefix("hard lookup, ")
+            lines.append([kind, _time_ratio(ways[OURS], blas), f"{blas['wrong']:.0%}"])
+    return markdown(["input", "time relative to chunked BLAS", "wrong codes from BLAS"], lines)
+
+
+def _growth(rows: Rows) -> str:
+    lines = [
+        [grids, figure(1e9 * row["seconds"] / row["blocks"])]
+        for grids, row in rows["growth"].items()
+    ]
+    return markdown(["token grids", "ns a block"], lines)
+
+
+def _floors(floors: Iterable[Floor], measured_seconds: Mapping[str, float]) -> str:
+    lines = []
+    for floor in floors:
+        gap = measured_seconds[floor.op] / floor.seconds
+        lines.append([floor.op, floor.least_work, figure(1e3 * floor.seconds), figure(gap)])
     return markdown(["op", "the least that it must do", "floor, ms", "time over the floor"], lines)
 
 
-def cpu_floors(rows: Rows) -> str:
-    dense = "lookup, Gaussian 16384×256, 256 images"
-    rate = 256 * 1024 * 16384 * 256 / peers(rows[dense])[0]["seconds"]
-    cases = [  # in float32 multiply-adds, of which a vector operation is 16
-        ("encoder, 32 images", "its multiply-adds", 32 * ENCODER_MACS),
-        (dense, "the whole product, in bytes", 256 * 1024 * 16384 * 256 / 4),
-        ("lookup, Gaussian 8192×64, 16 images", "the same", 16 * 1024 * 8192 * 64 / 4),
-        (
+def _cpu_floors(rows: Rows) -> str:
+    largest = "lookup, Gaussian 16384×256, 256 images"
+    largest_macs = 256 * 1024 * 16384 * 256
+    rate = largest_macs / _peers(rows[largest])[0]["seconds"]
+    # The work is counted in float32 multiply-adds, of which a vector operation is 16.
+    floors = [
+        Floor("encoder, 32 images", "its multiply-adds", 32 * ENCODER_MACS / rate),
+        Floor(largest, "the whole product, in bytes", largest_macs / 4 / rate),
+        Floor("lookup, Gaussian 8192×64, 16 images", "the same", 16 * 1024 * 8192 * 64 / 4 / rate),
+        Floor(
             "lookup, trained 8192×64, 16 images",
             "project on 16 axes and measure one code, in float64",
-            16 * 1024 * 17 * 64 * 2,
+            16 * 1024 * 17 * 64 * 2 / rate,
         ),
-        (
+        Floor(
             "token scoring, n = 2, 256 pairs",
             "read 16 vectors of bitmap a block",
-            256 * 1922 * 16 * 16,
+            256 * 1922 * 16 * 16 / rate,
         ),
     ]
+    measured = {floor.op: rows[floor.op][OURS]["seconds"] for floor in floors}
     return (
         f"The fastest peer reached {rate / 1e9:.0f} billion float32 multiply-adds a second on the "
-        "largest product. At that rate:\n\n"
-        + floors(
-            (op, work, macs / rate, rows[op]["cige_fast"]["seconds"]) for op, work, macs in cases
-        )
+        f"largest product. At that rate:\n\n{_floors(floors, measured)}"
     )
 
 
-def gpu_floors(results: dict[str, Any]) -> str:
-    flops, bandwidth = (results["ceilings"][name] for name in ("fp16_flops", "bytes_per_second"))
-    shipped = {
+def _gpu_floors(results: Results) -> str:
+    flops = results["ceilings"]["fp16_flops"]
+    bandwidth = results["ceilings"]["bytes_per_second"]
+    with_shipped_tiles = {
         row["work"]: sum(row["microseconds"].values()) / 1e6
         for row in results["tiles"]
         if not row["change"]
     }
     latents = 256 * 1024
-    cases = [
-        ("lookup trained", "the whole product", 2 * latents * 8192 * 64 / flops),
-        ("lookup 16384×256", "the same", 2 * latents * 16384 * 256 / flops),
-        ("patches", "read and write the pixels", 2 * latents * 768 / bandwidth),
-        ("conv 0", "three fp16 products", 6 * latents * 768 * 64 / flops),
-        ("conv 1", "the same", 6 * latents * 576 * 64 / flops),
-        ("conv 2", "read and write the features", latents * 768 / bandwidth),
-        ("conv 3", "the same", latents * 768 / bandwidth),
-        ("score", "read the tokens", 2 * latents * 8 / bandwidth),
+    floors = [
+        Floor("lookup trained", "the whole product", 2 * latents * 8192 * 64 / flops),
+        Floor("lookup 16384×256", "the same", 2 * latents * 16384 * 256 / flops),
+        Floor("patches", "read and write the pixels", 2 * latents * 768 / bandwidth),
+        Floor("conv 0", "three fp16 products", 6 * latents * 768 * 64 / flops),
+        Floor("conv 1", "the same", 6 * latents * 576 * 64 / flops),
+        Floor("conv 2", "read and write the features", latents * 768 / bandwidth),
+        Floor("conv 3", "the same", latents * 768 / bandwidth),
+        Floor("score", "read the tokens", 2 * latents * 8 / bandwidth),
     ]
     return (
         f"In the same run an fp16 product reached {flops / 1e12:.0f} TFLOP/s, and a copy "
         f"{bandwidth / 1e12:.1f} TB/s. At those rates, for 256 images or pairs in device time:\n\n"
-        + floors((op, work, floor, shipped[op]) for op, work, floor in cases)
+        + _floors(floors, with_shipped_tiles)
     )
 
 
-def index_section(rows: Rows) -> str:
-    ours, peer = rows["index build"]["Index.build"], rows["index build"]["Counter"]
-    ratio = peer["seconds"] / peer["grids"] / (ours["seconds"] / ours["grids"])
-    lines = (
-        [
-            work.removeprefix("against an index, "),
-            *map(ms, both),
-            figure(both[1]["seconds"] / both[0]["seconds"]),
-        ]
-        for work, names in rows.items()
-        if work.startswith("against")
-        for both in [(names["bundled"], names["large"])]
-    )
+def _large_index(rows: Rows) -> str:
+    ours = rows["index build"]["Index.build"]
+    peer = rows["index build"]["Counter"]
+    ratio = (peer["seconds"] / peer["grids"]) / (ours["seconds"] / ours["grids"])
+    lines = []
+    for work, ways in rows.items():
+        if work.startswith("against"):
+            bundled = ways["bundled"]
+            large = ways["large"]
+            cells = _milliseconds(bundled), _milliseconds(large), _time_ratio(large, bundled)
+            lines.append([work.removeprefix("against an index, "), *cells])
     return (
         f"`Index.build` counted and saved {ours['grids']:,} grids of 32×32, keeping "
         f"{ours['keys']:,} keys, in {ours['seconds']:.0f} s and {ours['bytes'] / 1e9:.1f} GB. That "
@@ -202,17 +217,23 @@ def index_section(rows: Rows) -> str:
     )
 
 
-def gpu_sections(results: dict[str, Any], rows: Rows) -> dict[str, str]:
-    return {
-        "gpu": f"{results['gpu']}; {versions(results)}.\n\n"
-        f"{comparisons(rows)}\n\n{modes(rows)}\n\n"
+def _gpu_overview(results: Results, rows: Rows) -> str:
+    parts = [f"{results['gpu']}; {_versions(results)}.", _comparisons(rows), _modes(rows)]
+    of_the_default = [
+        [work.removeprefix(DEFAULT_WORK), *map(_milliseconds, ways.values())]
+        for work, ways in rows.items()
+        if work.startswith(DEFAULT_WORK)
+    ]
+    if of_the_default:
+        parts.append(markdown(["the default reward", "ms", "as a CUDA graph, ms"], of_the_default))
+    parts.append(
         f"`Reward()` and its first call took {results['first_call_seconds']:.1f} s "
-        "with an empty kernel cache.",
-        "gpu floors": gpu_floors(results),
-    }
+        "with an empty kernel cache."
+    )
+    return "\n\n".join(parts)
 
 
-def plot(panels: dict[str, dict[str, float]]) -> None:
+def _plot(panels: dict[str, dict[str, float]]) -> None:
     heights = [len(ratios) for ratios in panels.values()]
     canvas = Figure((8, 0.27 * sum(heights) + 1.2), layout="constrained")
     grid = canvas.subplots(len(panels), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
@@ -226,13 +247,20 @@ def plot(panels: dict[str, dict[str, float]]) -> None:
 
 
 def main() -> None:
-    (cpu, cpu_rows), (gpu, gpu_rows) = read("cpu.json"), read("gpu.json")
-    text = PAGE.read_text()
-    for name, body in (cpu_sections(cpu, cpu_rows) | gpu_sections(gpu, gpu_rows)).items():
-        before, _, after = re.split(rf"(?s)(<!-- {name} -->.*?<!-- end -->)", text)
-        text = f"{before}<!-- {name} -->\n{body}\n<!-- end -->{after}"
-    PAGE.write_text(text)
-    plot({f"CPU, {cpu['threads']} threads": speedups(cpu_rows), gpu["gpu"]: speedups(gpu_rows)})
+    """Rewrites the sections and the plot that come from cpu.json and gpu.json."""
+    cpu, cpu_rows = read("cpu.json")
+    gpu, gpu_rows = read("gpu.json")
+    bodies = {
+        "cpu": _cpu_overview(cpu, cpu_rows),
+        "cpu floors": _cpu_floors(cpu_rows),
+        "hard": _hard_inputs(cpu_rows),
+        "growth": _growth(cpu_rows),
+        "index": _large_index(cpu_rows),
+        "gpu": _gpu_overview(gpu, gpu_rows),
+        "gpu floors": _gpu_floors(gpu),
+    }
+    rewrite_sections(PAGE, bodies)
+    _plot({f"CPU, {cpu['threads']} threads": _speedups(cpu_rows), gpu["gpu"]: _speedups(gpu_rows)})
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional as F
 
-import cige_fast as cige
 from bench import workloads
 from cige_fast.rl import reward_loss
 from cige_fast.rl.model import Denoiser
@@ -18,6 +17,8 @@ from cige_fast.rl.recipes import NETWORKS, PRESETS, GeneratorRecipe
 
 
 def main(folder: str | None, device: torch.device, parts: int) -> None:
+    """Prints the seconds of the network's step and of the reward's loss, as JSON."""
+
     def seconds(work: Callable[[], object]) -> float:
         start = time.perf_counter()
         work()
@@ -27,19 +28,20 @@ def main(folder: str | None, device: torch.device, parts: int) -> None:
     count = PRESETS["imagenet64"]["batch_size"]
     photos = torch.from_numpy(workloads.photos(folder, count)).permute(0, 3, 1, 2).to(device)
     real = F.avg_pool2d(photos / 127.5 - 1, 4)
-    model = Denoiser.new(NETWORKS["imagenet64"], False, 0, list(map(str, range(1000))))
+    classes = [str(number) for number in range(1000)]
+    model = Denoiser.new(NETWORKS["imagenet64"], is_teacher=False, seed=0, classes=classes)
+    model.to(device, memory_format=torch.channels_last)
     # With no teacher the step is at its cheapest, and so the reward's share at its largest.
-    objective = Consistency(
-        model.to(device, memory_format=torch.channels_last), None, GeneratorRecipe()
-    )
+    objective = Consistency(model, teacher=None, recipe=GeneratorRecipe())
     optimizer = torch.optim.Adam(model.parameters(), 8e-6, fused=True)
-    reward, generator = cige.Reward(value_range=(-1, 1)), torch.Generator(device)
+    reward = workloads.paper_reward(value_range=(-1, 1))
+    generator = torch.Generator(device)
 
     def network(batches: list[torch.Tensor]) -> None:
         for images in batches:
             labels = torch.zeros(len(images), dtype=torch.int64, device=device)
             with torch.autocast(device.type, torch.bfloat16):
-                loss = objective.loss(Batch(images, labels, generator, 0, None))
+                loss = objective.loss(Batch(images, labels, generator, progress=0, report=None))
             loss.backward()
         optimizer.step()
         objective.after_step(0)
@@ -59,8 +61,15 @@ def main(folder: str | None, device: torch.device, parts: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--photos", metavar="FOLDER", help="default: scikit-image's samples")
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--accumulation", type=int, default=8)
+    parser.add_argument("--photos", metavar="FOLDER", help=workloads.PHOTOS_HELP)
+    parser.add_argument(
+        "--device", type=torch.device, default="cpu", help="where to work; default: cpu"
+    )
+    parser.add_argument(
+        "--accumulation",
+        type=int,
+        default=8,
+        help="the parts in which a batch is taken; default: 8",
+    )
     args = parser.parse_args()
     main(args.photos, args.device, args.accumulation)

@@ -1,3 +1,6 @@
+"""Building a large index, and scoring against it."""
+
+import functools
 import json
 import subprocess
 import sys
@@ -7,13 +10,14 @@ import pytest
 import torch
 
 import cige_fast as cige
-from bench import large_index
+from bench import large_index, workloads
 
 COUNTER_BATCHES = 10  # a Counter only slows down as it grows, so few grids favour it
 
 
 @pytest.fixture(scope="module")
 def large(rows, tmp_path_factory):
+    """An index of a million grids, built by another process so that its memory can be measured."""
     path = tmp_path_factory.mktemp("index") / "large.safetensors"
     figures = json.loads(subprocess.check_output([sys.executable, "-m", "bench.large_index", path]))
     assert figures["keys"] >= large_index.REPEATED * large_index.BATCH * 960
@@ -58,13 +62,16 @@ def test_scoring_against(measure, reward, pairs, large, work, name):
         inputs = torch.from_numpy(next(large_index.batches(1))[:512]).long().chunk(2)
     else:
         inputs = [reward.tokenize(images) for images in pairs]
-    expected = cige.score_tokens(inputs[0][:2], inputs[1][:2], index, backend="reference")
-    score, arguments = cige.score_tokens, (*inputs, index)
-    if "images" in work:
-        score, arguments = cige.Reward(reward.tokenizer, index), [images[:32] for images in pairs]
-    measure(
-        f"against an index, {work}",
-        name,
-        lambda: score(*arguments),
-        lambda scores: torch.testing.assert_close(scores[:2], expected),
+    expected = cige.score_tokens(
+        inputs[0][:2], inputs[1][:2], index, tf=reward.tf, backend="reference"
     )
+    if "images" in work:
+        against_index = workloads.paper_reward(reward.tokenizer, index=index)
+        call = functools.partial(against_index, pairs[0][:32], pairs[1][:32])
+    else:
+        call = functools.partial(cige.score_tokens, *inputs, index, tf=reward.tf)
+
+    def check(scores):
+        torch.testing.assert_close(scores[:2], expected)
+
+    measure(f"against an index, {work}", name, call, check)

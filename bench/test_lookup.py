@@ -1,4 +1,7 @@
+"""The nearest-code lookup beside its peers."""
+
 import functools
+import math
 
 import pytest
 
@@ -7,17 +10,23 @@ from bench import workloads
 from bench.cpu_peers import LOOKUPS
 from tests.inputs import HARD, codes_and_latents
 
+MOST_CHECKED = 4096  # latents
 FAST = ["cige_fast", "FAISS", "chunked BLAS", "torch.cdist"]
 GAUSSIAN = [(8192, 64, 16), *((16384, dim, images) for dim in (4, 8, 256) for images in (1, 256))]
 gaussian = functools.lru_cache(1)(functools.partial(codes_and_latents, "gaussian"))
 
 
 def compare(measure, work, name, codes, latents, peers_can_fail=False):
+    """Times the lookup of that name, and records the share of its codes that are wrong."""
+
     def check(ids):
-        some = slice(None, None, -(-len(latents) // 4096))
+        some = slice(None, None, math.ceil(len(latents) / MOST_CHECKED))
         exact = cige.Codebook(codes).lookup(latents[some], "reference")
         wrong = workloads.share_wrong(ids[some], exact, latents[some], codes)
-        assert wrong <= (0 if name == "cige_fast" else 1 if peers_can_fail else 0.05)
+        if name == "cige_fast":
+            assert wrong == 0
+        elif not peers_can_fail:
+            assert wrong <= 0.05
         return {"wrong": wrong}
 
     lookup = LOOKUPS[name](codes, latents[:2048])
@@ -26,29 +35,28 @@ def compare(measure, work, name, codes, latents, peers_can_fail=False):
 
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_trained(measure, reward, pairs, name):
-    compare(
-        measure,
-        "lookup, trained 8192×64, 16 images",
-        name,
-        *workloads.latents(reward.tokenizer, pairs[1][:16]),
-    )
+    codes, latents = workloads.latents(reward.tokenizer, pairs[1][:16])
+    compare(measure, "lookup, trained 8192×64, 16 images", name, codes, latents)
 
 
 @pytest.fixture(scope="module", params=["pixel", "feature"])
 def kmeans(request, pairs):
+    """The kind of vectors, and a codebook that was fitted to them with its latents."""
     vectors = {"pixel": workloads.grey_patches, "feature": workloads.hidden_features}[request.param]
     return request.param, workloads.kmeans_codebook(vectors(pairs[1]), 16 * 1024)
 
 
 @pytest.mark.parametrize("name", FAST)
 def test_other_trained_codebooks(measure, kmeans, name):
-    compare(measure, f"lookup, {kmeans[0]} k-means 8192×64, 16 images", name, *kmeans[1])
+    kind, (codes, latents) = kmeans
+    compare(measure, f"lookup, {kind} k-means 8192×64, 16 images", name, codes, latents)
 
 
 @pytest.mark.parametrize("name", FAST)
 @pytest.mark.parametrize("size, dim, images", GAUSSIAN)
 def test_gaussian(measure, size, dim, images, name):
-    work = f"lookup, Gaussian {size}×{dim}, {images} image{'s' * (images > 1)}"
+    amount = "1 image" if images == 1 else f"{images} images"
+    work = f"lookup, Gaussian {size}×{dim}, {amount}"
     compare(measure, work, name, *gaussian(size, dim, images * 1024))
 
 

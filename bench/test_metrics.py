@@ -1,17 +1,20 @@
+"""The standard metrics beside torchmetrics and torch-fidelity."""
+
 import pytest
 import torch
 from PIL import Image
 from torchmetrics.image.fid import _compute_fid
 
 from cige_fast import metrics
-from cige_fast.metrics.evaluation import Inputs, evaluate
+from cige_fast.metrics.evaluation import evaluate
+from cige_fast.metrics.inputs import Inputs
 from cige_fast.rl.evaluation import as_bytes
 from tests import fidelity
 
 
 @pytest.fixture(scope="module")
 def features():
-    """Like a network's: not negative, and with a falling spectrum."""
+    """Two sets of features like a network's: not negative, and with a falling spectrum."""
     generator = torch.Generator().manual_seed(0)
     mixing = torch.randn(2048, 2048, generator=generator) / torch.arange(1, 2049)[:, None]
     first, second = torch.randn(2, 10_000, 2048, generator=generator) @ mixing
@@ -19,16 +22,16 @@ def features():
 
 
 def _torchmetrics(*sets):
-    return float(
-        _compute_fid(*(part for x in sets for part in (x.double().mean(0), x.double().T.cov())))
-    )
+    moments = []
+    for features in sets:
+        moments += [features.double().mean(0), features.double().T.cov()]
+    return float(_compute_fid(*moments))
 
 
 def _fidelity(*sets):
     fid = fidelity.load().metric_fid
-    return fid.fid_statistics_to_metric(*map(fid.fid_features_to_statistics, sets), False)[
-        "frechet_inception_distance"
-    ]
+    statistics = map(fid.fid_features_to_statistics, sets)
+    return fid.fid_statistics_to_metric(*statistics, verbose=False)["frechet_inception_distance"]
 
 
 @pytest.mark.parametrize("name", ["cige_fast", "torchmetrics", "torch-fidelity"])
@@ -64,6 +67,7 @@ def test_precision_and_recall(measure, features, name):
 
 @pytest.fixture(scope="module")
 def job(pairs, tmp_path_factory):
+    """The inputs of an evaluation of 64 pairs of files, and its figures."""
     root = tmp_path_factory.mktemp("eval")
     for name, images in zip(("generated", "real"), pairs, strict=True):
         (root / name).mkdir()
@@ -83,11 +87,19 @@ def test_eval(measure, job, name):
 
     def theirs():
         return fidelity.load().calculate_metrics(
-            input1=fidelity.Files(inputs.generated), input2=fidelity.Files(inputs.reference),
-            fid=True, isc=True, prc=True,
-            feature_extractor="inception-v3-compat", feature_extractor_weights_path=inputs.backbone,
-            batch_size=16, cuda=False, verbose=False, cache=False, save_cpu_ram=True,
-        )["frechet_inception_distance"]  # fmt: skip
+            input1=fidelity.Files(inputs.generated),
+            input2=fidelity.Files(inputs.reference),
+            fid=True,
+            isc=True,
+            prc=True,
+            feature_extractor="inception-v3-compat",
+            feature_extractor_weights_path=inputs.backbone,
+            batch_size=16,
+            cuda=False,
+            verbose=False,
+            cache=False,
+            save_cpu_ram=True,
+        )["frechet_inception_distance"]
 
     def check(found):
         assert found == pytest.approx(expected["frechet_distance"]["value"], rel=1e-2)

@@ -1,11 +1,12 @@
+"""The two ops that only `reward_loss` uses: the nearest codes, and each token's credit."""
+
 import faiss
 import numpy as np
 import pytest
 import torch
 
-from cige_fast.data.images import Pixels
+from bench import workloads
 from cige_fast.ops.credit import credit
-from cige_fast.rl import reward_loss
 from cige_fast.scoring import score_settings
 
 K = 16
@@ -14,9 +15,9 @@ K = 16
 @pytest.mark.parametrize("name", ["cige_fast", "FAISS", "chunked BLAS"])
 def test_nearest(measure, reward, pairs, name):
     tokenizer = reward.tokenizer
-    pixels = Pixels(pairs[0][:16])
-    latents, codes = tokenizer.latents(pixels).view(-1, 64), tokenizer.weights["codebook"]
-    index, squares = faiss.IndexFlatL2(64), codes.square().sum(1)
+    codes, latents = workloads.latents(tokenizer, pairs[0][:16])
+    squares = codes.square().sum(1)
+    index = faiss.IndexFlatL2(64)
     index.add(codes.numpy())
 
     def blas():
@@ -39,33 +40,16 @@ def test_nearest(measure, reward, pairs, name):
 
 
 def test_credit(measure, reward, pairs):
-    ours, theirs = reward.tokenize(pairs[0]), reward.tokenize(pairs[1])[:, None]
-    settings = reward.index.table, score_settings(reward.index, 0.25, "count")
-
-    def check(found):
-        torch.testing.assert_close(found[:2], credit(ours[:2], theirs[:2], *settings, "reference"))
-
-    work = "token scoring, n = 2, 256 pairs"
-    measure(
-        work,
-        "cige_fast, with each token's credit",
-        lambda: credit(ours, theirs, *settings, "auto"),
-        check,
-    )
-
-
-def test_reward_loss(measure, reward, pairs):
-    generated, reference = (part[:32] for part in pairs)
+    ours = reward.tokenize(pairs[0])
+    theirs = reward.tokenize(pairs[1])[:, None]
+    table = reward.index.table
+    settings = score_settings(reward.index, reward.beta, reward.tf)
 
     def call():
-        pixels = generated.clone().requires_grad_()
-        loss = reward_loss(reward, pixels, reference)
-        return loss, *torch.autograd.grad(loss, pixels)
+        return credit(ours, theirs, table, settings, "auto")
 
     def check(found):
-        assert found[0].item() == pytest.approx(
-            -reward(generated, reference).mean().item(), abs=1e-4
-        )
-        assert found[1].any()
+        expected = credit(ours[:2], theirs[:2], table, settings, "reference")
+        torch.testing.assert_close(found[:2], expected)
 
-    measure("images to rewards, 32 pairs", "cige_fast, `reward_loss` and its gradient", call, check)
+    measure("token scoring, n = 2, 256 pairs", "cige_fast, with each token's credit", call, check)

@@ -14,6 +14,7 @@ from cige_fast.tokenizers.vqvae import PATCH, VQVAE
 
 
 def eager_lookup(latents: Tensor, codes: Tensor) -> Tensor:
+    """Each latent's nearest code, by the usual expansion of the squared distance."""
     distances = (
         latents.square().sum(1, keepdim=True) + codes.square().sum(1) - 2 * latents @ codes.T
     )
@@ -21,16 +22,16 @@ def eager_lookup(latents: Tensor, codes: Tensor) -> Tensor:
 
 
 def eager_encoder(tokenizer: VQVAE, device: str) -> Callable[[Tensor], Tensor]:
-    """[B, 3, H, W] -> [B, H / 8, W / 8, 64], channels last."""
+    """The VQ-VAE's encoder as PyTorch modules: [B, 3, H, W] -> [B, H / 8, W / 8, 64]."""
     modules: list[nn.Module] = []
     for layer in tokenizer.layers:
         outputs, inputs, kernel, _ = layer.weight.shape
         conv = nn.Conv2d(
             inputs,
             outputs,
-            kernel,
-            layer.stride,
-            (kernel - layer.stride) // 2,
+            kernel_size=kernel,
+            stride=layer.stride,
+            padding=(kernel - layer.stride) // 2,
             padding_mode="replicate" if kernel > 1 else "zeros",
         )
         conv.load_state_dict({"weight": layer.weight, "bias": layer.bias})
@@ -47,10 +48,11 @@ def eager_encoder(tokenizer: VQVAE, device: str) -> Callable[[Tensor], Tensor]:
 
 
 class TokenScorer:
-    """Batched CIGE at n = 2, beta = 0.25, for equal grids of ids below 2^13."""
+    """Batched CIGE at n = 2, beta = 0.25 and tf = "count", for equal grids of ids below 2^13."""
 
     def __init__(self, index: cige.Index, device: str) -> None:
-        self.keys, self.counts = index.table.keys.to(device), index.table.counts.to(device)
+        self.keys = index.table.keys.to(device)
+        self.counts = index.table.counts.to(device)
         self.log_documents = math.log(index.documents)
 
     def by_comparing(self, generated: Tensor, reference: Tensor) -> Tensor:
@@ -87,6 +89,7 @@ class TokenScorer:
         return block_hash.blocks(grids, 2).flatten(1, 3).permute(2, 0, 1).contiguous(), counts
 
     def _cosine(self, hits: Tensor, df: Tensor) -> Tensor:
-        ours, theirs = (hits & 0xFFFF).float(), (hits >> 16).float()
+        ours = (hits & 0xFFFF).float()
+        theirs = (hits >> 16).float()
         weight = (self.log_documents - df.clamp_min(1).log()) / (ours + theirs).sqrt()
         return F.cosine_similarity(ours * weight, theirs * weight)

@@ -1,6 +1,7 @@
 """The photos, latents and tokens that the benchmarks run on."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +17,13 @@ from cige_fast.data.sources import list_images
 from cige_fast.tokenizers.vqvae import PATCH, VQVAE
 from tests import oracle
 
+PHOTOS_HELP = "the photos to run on; default: scikit-image's samples"
+
+
+def paper_reward(tokenizer: Any = "vqvae", **options: Any) -> cige.Reward:
+    """CIGE as the paper has it, with plain counts and by default the shipped VQ-VAE."""
+    return cige.Reward(tokenizer, tf="count", **options)
+
 
 def photos(folder: str | None, count: int) -> np.ndarray:
     """uint8 [count, 256, 256, 3]. Past the folder's end they repeat, mirrored and rolled."""
@@ -24,43 +32,47 @@ def photos(folder: str | None, count: int) -> np.ndarray:
     else:
         images = (Image.fromarray(read_any(path)) for path in list_images(folder)[:count])
         found = np.stack([image.resize((256, 256)) for image in images])
-    rounds = (divmod(number, len(found)) for number in range(count))
-    return np.stack([np.roll(found[i][:, :: 1 - lap % 2 * 2], 3 * lap, 1) for lap, i in rounds])
+    chosen = []
+    for number in range(count):
+        lap, place = divmod(number, len(found))
+        photo = found[place][:, ::-1] if lap % 2 else found[place]
+        chosen.append(np.roll(photo, 3 * lap, 1))
+    return np.stack(chosen)
+
+
+def as_unit(pixels: np.ndarray) -> Tensor:
+    """uint8 [B, H, W, 3] as contiguous float32 [B, 3, H, W] in [0, 1]."""
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous() / 255
 
 
 def pairs(folder: str | None, count: int) -> tuple[Tensor, Tensor]:
     """Blurred copies and their photos, as float32 [count, 3, 256, 256]."""
     clean = photos(folder, count)
-    generated, reference = (
-        torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous() / 255
-        for pixels in (damage.blur(clean, 2), clean)
-    )
-    return generated, reference
+    return as_unit(damage.blur(clean, 2)), as_unit(clean)
 
 
-def latents(tokenizer: cige.tokenizers.Tokenizer, images: Tensor) -> tuple[Tensor, Tensor]:
+def latents(tokenizer: VQVAE, images: Tensor) -> tuple[Tensor, Tensor]:
     """A VQ-VAE's codebook, and its latents [B * 1024, 64] of the images."""
-    assert isinstance(tokenizer, VQVAE)
     parts = [tokenizer.latents(Pixels(part)).flatten(0, 2) for part in images.split(16)]
     return tokenizer.weights["codebook"].to(images.device), torch.cat(parts)
 
 
 def grey_patches(images: Tensor) -> Tensor:
+    """The 8×8 patches of the images in grey, as [N, 64] vectors."""
     return images.mean(1).unfold(1, 8, 8).unfold(2, 8, 8).reshape(-1, 64)
 
 
 def hidden_features(images: Tensor) -> Tensor:
-    """The output of the bundled encoder's second layer."""
-    tokenizer = cige.load_tokenizer()
-    assert isinstance(tokenizer, VQVAE)
-    first, second = tokenizer.layers[:2]
+    """The output of the shipped VQ-VAE's second layer."""
+    first, second = cige.load_tokenizer("vqvae").layers[:2]
     parts = (Pixels(part).patches(PATCH, "auto") for part in images.split(16))
     return torch.cat([second(first(part)).flatten(0, 2) for part in parts])
 
 
 def kmeans_codebook(vectors: Tensor, queries: int) -> tuple[Tensor, Tensor]:
     """8192 k-means codes of [N, 64] vectors, and the first `queries`, which they never saw."""
-    held_out, points = vectors[:queries], vectors[queries:][: 2**17]
+    held_out = vectors[:queries]
+    points = vectors[queries:][: 2**17]
     codes = points[torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[:8192]]
     for _ in range(5):
         ids = cige.Codebook(codes).lookup(points)
@@ -79,5 +91,7 @@ def share_wrong(ids: Tensor, exact: Tensor, latents: Tensor, codes: Tensor) -> f
 
 
 def peak_memory() -> int:
-    """This process's, in bytes. `ru_maxrss` would include the peak of the one that started it."""
-    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    """This process's peak, in bytes. `ru_maxrss` would include that of its parent."""
+    status = Path("/proc/self/status").read_text()
+    kilobytes = status.split("VmHWM:")[1].split()[0]
+    return 1024 * int(kilobytes)

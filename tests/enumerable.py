@@ -14,7 +14,7 @@ TEMPERATURE, NOISE = 0.25, 0.05
 class Problem:
     """Two images, whose pixels are their own latents, and a few codes near mid-grey."""
 
-    def __init__(self, size, codes, beta=0.25, metric="l2", seed=0):
+    def __init__(self, size, codes, beta=0.25, metric="l2", seed=0, tf="log"):
         generator = torch.Generator().manual_seed(seed)
         self.codes = 0.5 + 0.1 * torch.randn(codes, 3, generator=generator)
         self.images = self.codes.mean(0)[:, None, None] + 0.03 * torch.randn(
@@ -25,7 +25,8 @@ class Problem:
             torch.nn.Identity(), self.codes, input_range=(0, 1), metric=metric, size=size
         )
         corpus = torch.randint(codes, (50, 2, 3), generator=generator)
-        self.reward, self.metric = cige.Reward(tokenizer, cige.Index.build([corpus]), beta), metric
+        self.reward = cige.Reward(tokenizer, cige.Index.build([corpus]), beta, tf)
+        self.metric = metric
         self.grids = torch.tensor(list(itertools.product(range(codes), repeat=size[0] * size[1])))
 
     def _probabilities(self, pixels, estimator):
@@ -44,9 +45,7 @@ class Problem:
         images, total = self.images.double().requires_grad_(), 0
         for image, reference in zip(images, self.references, strict=True):
             grids = self.grids.view(-1, *reference.shape)
-            rewards = cige.score_tokens(
-                grids, reference.expand_as(grids), self.reward.index, self.reward.beta
-            )
+            rewards = self.reward.score_tokens(grids, reference.expand_as(grids))
             chances = self._probabilities(image.flatten(1).T, estimator).T.gather(0, self.grids)
             total = total - (chances.prod(1) * rewards).sum() / len(images)
         return torch.autograd.grad(total, images)[0].flatten()
