@@ -37,6 +37,12 @@ def test_the_default_tokenizer_ranks_damage(reward, photos, expected):
     assert reward(np.roll(photos, 1, 0), photos).mean() < 0.2
 
 
+def test_plain_colours_do_not_match_each_other(reward):
+    colours = ["white", "black", "grey", "red", "blue", "green", "yellow"]
+    plain = [Image.new("RGB", (256, 256), colour) for colour in colours]
+    assert (reward.matrix(plain, plain) - torch.eye(len(plain))).abs().max() < 0.2
+
+
 def test_back_ends_agree(on, reward, blurred, photos):
     # The interpreter is slow, and the default's encoder has an exact test of its own.
     tokenizer, size = ("vqvae", 32) if on.interpreted else (None, 256)

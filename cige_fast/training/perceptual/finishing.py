@@ -26,6 +26,9 @@ CELLS_KEPT = 3  # k-means takes one cell in so many
 # Codes that were fitted to mostly plain pictures would tell apart the rims of a backdrop, and
 # unrelated objects on one backdrop would then have many tokens in common.
 MOST_PLAIN_SHARE = 0.3
+# This share of the codes, in each aspect, is fitted to plain colours. Among photos' cells these are
+# rare and lie close together, so they would all get one token, and black would match white.
+WASH_SHARE = 1 / 28
 
 
 def finish(
@@ -44,11 +47,10 @@ def finish(
     encoder = PerceptualTokenizer({**weights, "codebook": torch.eye(LATENT_DIM)})
     detailed = [photo for photo in photos if _plain_share(photo) < MOST_PLAIN_SHARE]
     views = Views(detailed or photos, views.rng)
-    latents = [
-        encoder.latents(Pixels(as_batch(batch, device))).flatten(0, 2)[::CELLS_KEPT].clone()
-        for batch in _batches(views.crop, recipe.fitting_pictures, "encoding")
-    ]
-    return PerceptualTokenizer({**weights, "codebook": _codebook(torch.cat(latents), recipe)})
+    of_photos = _latents(encoder, views.crop, recipe.fitting_pictures, device)
+    of_washes = _latents(encoder, views.wash, recipe.fitting_pictures // 4, device)
+    codebook = _codebook(of_photos, of_washes, recipe)
+    return PerceptualTokenizer({**weights, "codebook": codebook})
 
 
 def index_of_views(
@@ -60,7 +62,8 @@ def index_of_views(
     """An index in which bars, backdrops and their rims are common, and so count for little."""
     views = Views(photos, np.random.default_rng([recipe.seed, 2]))
     shares: dict[Callable[[], Image.Image], float] = {
-        views.crop: 0.4,
+        views.crop: 0.37,
+        views.blank: 0.03,
         views.varied: 0.1,
         lambda: views.on_backdrop(views.crop()): 0.12,
         views.contact_sheet: 0.25,
@@ -79,17 +82,37 @@ def index_of_views(
     return Index.from_counts(kept, 2, tokenizer)
 
 
-def _codebook(latents: Tensor, recipe: DistillationRecipe) -> Tensor:
+def _latents(
+    encoder: PerceptualTokenizer,
+    picture: Callable[[], Image.Image],
+    count: int,
+    device: torch.device,
+) -> Tensor:
+    """[N, LATENT_DIM]: some cells of so many pictures."""
+    parts = [
+        encoder.latents(Pixels(as_batch(batch, device))).flatten(0, 2)[::CELLS_KEPT].clone()
+        for batch in _batches(picture, count, "encoding")
+    ]
+    return torch.cat(parts)
+
+
+def _codebook(of_photos: Tensor, of_washes: Tensor, recipe: DistillationRecipe) -> Tensor:
     """The codes of both aspects. A latent, like a code, is 0 in the other aspect."""
-    codes = []
-    for aspect, half in zip(projection.ASPECTS, latents.chunk(2, 1), strict=True):
-        points = F.normalize(half[half.any(1)])
-        if len(points) < recipe.codebook_size:
-            raise ValueError("there are too few fitting_pictures for a codebook of that size")
-        count = round(aspect.share_of_codes * recipe.codebook_size)
-        codes.append(kmeans(points, count, recipe.seed))
+    for_washes = max(1, round(WASH_SHARE * recipe.codebook_size))
+    for_photos = recipe.codebook_size - 2 * for_washes
+    halves = []
+    for half, aspect in enumerate(projection.ASPECTS):
+        counts = round(aspect.share_of_codes * for_photos), for_washes
+        codes = []
+        for latents, count in zip((of_photos, of_washes), counts, strict=True):
+            points = latents.chunk(2, 1)[half]
+            points = F.normalize(points[points.any(1)])
+            if len(points) < count:
+                raise ValueError("there are too few fitting_pictures for a codebook of that size")
+            codes.append(kmeans(points, count, recipe.seed))
+        halves.append(torch.cat(codes))
     # Ids in no order let a reward tell tokens from an image whose bytes were widened to integers.
-    joined = torch.block_diag(*codes)
+    joined = torch.block_diag(*halves)
     return joined[torch.randperm(len(joined), generator=torch.Generator().manual_seed(recipe.seed))]
 
 

@@ -35,10 +35,10 @@ class Aspect(NamedTuple):
 
 
 STRUCTURE = Aspect(
-    levels=(0, 1, 1, 0.2),
+    levels=(0, 1, 0.4, 0),
     dimensions=16,
     tolerance={"colour": 50, "tone": 10, "backdrop": 2, "picture": 5},
-    share_of_codes=0.3,
+    share_of_codes=0.25,
 )
 APPEARANCE = Aspect(
     levels=(0.3, 1, 0.5, 0.5),
@@ -46,12 +46,12 @@ APPEARANCE = Aspect(
     tolerance={
         "colour": 1,
         "tone": 2,
-        "sharpness": 10,
+        "sharpness": 5,
         "speckle": 1,
         "backdrop": 20,
         "position": 20,
     },
-    share_of_codes=0.7,
+    share_of_codes=0.75,
 )
 ASPECTS = STRUCTURE, APPEARANCE
 
@@ -134,7 +134,7 @@ def _changed(picture: Image.Image, outline: Image.Image, views: Views) -> dict[s
         "sharpness": picture.filter(ImageFilter.GaussianBlur(rng.uniform(0.5, 2))),
         "speckle": Image.fromarray(speckled[0]),
         "backdrop": Image.composite(picture, views.blank(), outline),
-        "position": Image.fromarray(np.roll(picture, (4, 4), (0, 1))),
+        "position": Image.fromarray(np.roll(np.asarray(picture), (4, 4), (0, 1))),
     }
 
 

@@ -32,19 +32,19 @@ def integer_weights(
     weights = _layer("stem", under_root / 255 * weight, under_root * bias, Kind.STEM)
     levels_by_stage = _levels(student, samples)
     input_levels = weight.new_full((len(weight),), STEM_LEVELS)
-    for level, (stage, levels) in enumerate(zip(student.stages, levels_by_stage, strict=True)):
-        for number, block in enumerate(stage.children()):
-            fused = nn.utils.fuse_conv_bn_eval(block.conv, block.norm)
-            weight = fused.weight * levels.outer(1 / input_levels)[..., None, None]
+    for level, (stage, levels) in enumerate(zip(student.blocks(), levels_by_stage, strict=True)):
+        for number, block in enumerate(stage):
+            fused = nn.utils.fuse_conv_bn_eval(block.conv, block.norm).state_dict()
+            weight = fused["weight"] * levels.outer(1 / input_levels)[..., None, None]
             kind = Kind.PLAIN if block.halves else Kind.RESIDUAL
-            weights |= _layer(f"stages.{level}.{number}", weight, levels * fused.bias, kind)
+            weights |= _layer(f"stages.{level}.{number}", weight, levels * fused["bias"], kind)
             input_levels = levels
     blocks = projection.matrix.to(weight.device).split(student.widths)
     for level, (head, levels) in enumerate(zip(student.heads, levels_by_stage, strict=True)):
         # The head's outputs are a correction of the finer level, if there is one, and its own.
         matrix = LATENT_LENGTH * torch.cat(blocks[max(0, level - 1) : level + 1]).T
-        weight = matrix @ head.weight.flatten(1) / levels
-        bias = matrix @ head.bias
+        weight = matrix @ head.get_parameter("weight").flatten(1) / levels
+        bias = matrix @ head.get_parameter("bias")
         if level == 0:
             bias -= LATENT_LENGTH * (projection.mean @ projection.matrix).to(bias.device)
         weights |= _layer(f"heads.{level}", weight[..., None, None], bias, Kind.HEAD)
@@ -58,9 +58,9 @@ def _levels(student: Student, samples: Sequence[Tensor]) -> list[Tensor]:
     """
     batches = [student.stem(images) for images in samples]
     found = []
-    for stage in student.stages:
+    for stage in student.blocks():
         ranges = []
-        for block in stage.children():
+        for block in stage:
             batches = [block(values) for values in batches]
             by_channel = torch.cat(batches).transpose(0, 1).flatten(1)
             clipped = math.ceil(CLIPPED_SHARE * by_channel.shape[1])

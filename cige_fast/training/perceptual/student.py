@@ -110,6 +110,13 @@ class Student(nn.Module):
             maps.append(predicted[:, -width:])
         return maps
 
+    def blocks(self) -> list[list[Block]]:
+        """Each stage's blocks, in order."""
+        return [
+            [block for block in stage.children() if isinstance(block, Block)]
+            for stage in self.stages
+        ]
+
     def save(self, path: storage.PathLike) -> None:
         """Writes the weights to one file."""
         weights = {name: part.cpu() for name, part in self.state_dict().items()}

@@ -52,7 +52,7 @@ class Views:
 
     def crop(self) -> Image.Image:
         """Most of a photo, mirrored half of the time."""
-        photo = self.photos[self.rng.integers(len(self.photos))]
+        photo = self.photos[int(self.rng.integers(len(self.photos)))]
         sides = np.array(photo.size)
         least = min(0.75, SIDE / sides.min())
         kept = sides * np.minimum(1, self.rng.uniform(least, 1.1) * self.rng.uniform(0.9, 1.1, 2))
@@ -81,7 +81,7 @@ class Views:
     def recoloured(self, image: Image.Image) -> Image.Image:
         """The picture, at times turned or with other hues, saturation or tone."""
         if self.chance(0.15):
-            image = image.rotate(90 * self.rng.integers(1, 4))
+            image = image.rotate(90 * int(self.rng.integers(1, 4)))
         if self.chance(0.2):
             bands = image.split()
             image = Image.merge("RGB", [bands[band] for band in self.rng.permutation(3)])
@@ -113,6 +113,14 @@ class Views:
         """One plain colour, most often white."""
         return Image.new("RGB", SIZE, self._plain_colour())
 
+    def wash(self) -> Image.Image:
+        """Any colour or grey, plain or with a faint gradient or grain."""
+        colour = self.rng.uniform(-20, 275, 3 if self.chance(0.7) else 1)
+        corners = self.rng.normal(0, self.rng.choice([0, 0, 15]), (2, 2)).astype(np.float32)
+        gradient = np.asarray(Image.fromarray(corners).resize(SIZE))
+        grain = self.rng.normal(0, self.rng.choice([0, 0, 1, 2.5]), SIZE)
+        return _as_image((gradient + grain)[..., None] + colour + np.zeros(3))
+
     def contact_sheet(self) -> Image.Image:
         """Four small cut-outs on one plain colour."""
         sheet = self.blank()
@@ -120,7 +128,7 @@ class Views:
         for quarter in (0, 0), (0, half), (half, 0), (half, half):
             size = self.rng.integers(60, half - 16, 2)
             corner = quarter + self.rng.integers(4, half - 3 - size)
-            cut_out = self.crop().resize((160, 160)).crop((0, 0, *size.tolist()))
+            cut_out = self.crop().resize((160, 160)).crop((0, 0, int(size[0]), int(size[1])))
             mask = self.outline().resize(cut_out.size) if self.chance(0.6) else None
             sheet.paste(cut_out, corner.tolist(), mask)
         return sheet
@@ -195,8 +203,8 @@ class Views:
     def _plain_colour(self) -> tuple[int, ...]:
         white = [min(255, self.rng.integers(230, 290))] * 3
         grey = [self.rng.integers(256)] * 3
-        colours = [white, [0, 0, 0], grey, self.rng.integers(256, size=3)]
-        return tuple(map(int, colours[self.rng.choice(4, p=[0.45, 0.2, 0.2, 0.15])]))
+        colours = np.array([white, [0, 0, 0], grey, self.rng.integers(256, size=3)])
+        return tuple(self.rng.choice(colours, p=[0.45, 0.2, 0.2, 0.15]).tolist())
 
     def outline(self) -> Image.Image:
         """The mask of a rounded, irregular shape."""
