@@ -238,11 +238,15 @@ class Images:
 def chunks_of(
     batches: Sequence[Images], size: Size, device: torch.device, backend: str
 ) -> Iterator[Pixels]:
-    """The images of several batches in turn, as `Images.chunks` gives those of one."""
+    """The images of several batches in turn, in chunks that may span two of them."""
     if all(batch.size is None for batch in batches):
         # Even a single pair of files is then decoded side by side.
         return _joined_one_by_one(batches, size, device, backend)
-    return (chunk for batch in batches for chunk in batch.chunks(size, device, backend))
+    chunks = (chunk for batch in batches for chunk in batch.chunks(size, device, backend))
+    if 0 < sum(batch.count for batch in batches) <= chunk_length(size, device) // 4:
+        # Copying so few images costs less than calling each of an encoder's layers again.
+        return iter([Pixels.joined(list(chunks), backend)])
+    return chunks
 
 
 def _joined_one_by_one(

@@ -91,7 +91,9 @@ class Tokenizer(abc.ABC):
         backend: Backend,
     ) -> Tensor:
         """Like `encode`, for the images of any number of batches in turn, on `device`."""
-        chunks = chunks_of(batches, size, device, backend)
+        # Other people's encoders may round differently in another batch, so theirs stay apart.
+        groups = [batches] if self.runs_on_our_ops else [[batch] for batch in batches]
+        chunks = (chunk for group in groups for chunk in chunks_of(group, size, device, backend))
         parts = [self.encode(chunk, precision, backend) for chunk in chunks]
         if not parts:
             return torch.empty((0, *self.grid(size)), dtype=torch.int64, device=device)
