@@ -96,7 +96,7 @@ class Bank:
         keys = []
         images: list[ImageLike] = []
         for key, given in references.items():
-            own = given if isinstance(given, list | tuple) else [given]
+            own: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
             if not own:
                 raise ValueError(f"the key {key!r} has no reference")
             keys += [_as_key(key)] * len(own)

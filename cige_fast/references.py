@@ -119,7 +119,8 @@ def check_not_pixels(references: References, generated: Images, codebook_size: i
     tokens = references.items
     if not isinstance(tokens, Tensor) or references.encoding or not tokens.numel():
         return
-    same_size = generated.size == tokens.shape[1:]
+    size = tokens.shape[1], tokens.shape[2]
+    same_size = generated.size == size
     three_planes = references.each == 3
     if not (same_size or three_planes) or not can_wait(tokens) or tokens.max() >= _BYTE_VALUES:
         return
@@ -127,7 +128,7 @@ def check_not_pixels(references: References, generated: Images, codebook_size: i
     if telling or (same_size and three_planes):
         raise ValueError(
             "reference holds integers other than uint8, so it is read as tokens, but its shape and "
-            f"its values of 0 to 255 are those of {describe(tuple(tokens.shape[1:]))} images; "
+            f"its values of 0 to 255 are those of {describe(size)} images; "
             "convert images to uint8, or give tokens as a list of grids for each sample"
         )
 

@@ -1,4 +1,4 @@
-"""Checks of arguments: tensors, numbers and choices."""
+"""Checks of arguments: tensors and devices."""
 
 import os
 from typing import Any
@@ -6,10 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-
-from cige_fast.base.scalars import as_integer as as_integer
-from cige_fast.base.scalars import as_number as as_number
-from cige_fast.base.scalars import check_choice as check_choice
 
 Array = Tensor | np.ndarray
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

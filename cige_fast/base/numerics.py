@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import torch
 
-from cige_fast.base.choices import Precision as Precision
+from cige_fast.base.choices import Precision
 from cige_fast.base.scalars import check_choice
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cige_fast.base import storage
-from cige_fast.base.checks import as_integer
+from cige_fast.base.scalars import as_integer
 from cige_fast.base.storage import PathLike
 from cige_fast.index.build import Counts, count_blocks
 from cige_fast.index.origin import assumed_tokenizer, origin_notes

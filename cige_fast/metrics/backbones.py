@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from cige_fast.base import storage
-from cige_fast.base.checks import as_integer, as_tensor
+from cige_fast.base.checks import as_tensor
 from cige_fast.base.choices import INCEPTION
 from cige_fast.base.extras import require
 from cige_fast.base.numerics import fixed_numerics
+from cige_fast.base.scalars import as_integer
 from cige_fast.data.images import Images
 from cige_fast.models import pretrained
 from cige_fast.models.probe import check_repeatable

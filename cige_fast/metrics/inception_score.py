@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from cige_fast.base.checks import Array, as_integer
+from cige_fast.base.checks import Array
+from cige_fast.base.scalars import as_integer
 from cige_fast.metrics.features import as_features
 
 SPLITS = 10

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from cige_fast.base.checks import as_number
 from cige_fast.base.extras import require
 from cige_fast.base.numerics import fixed_numerics
+from cige_fast.base.scalars import as_number
 from cige_fast.metrics import words
 from cige_fast.metrics.captions import Prompt
 from cige_fast.models import pretrained

@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from cige_fast.base.checks import Array, as_integer
+from cige_fast.base.checks import Array
 from cige_fast.base.numerics import fixed_numerics
+from cige_fast.base.scalars import as_integer
 from cige_fast.metrics.features import as_features, check_widths
 
 NEIGHBOURS = 3

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cige_fast.base.choices import Backend as Backend
+from cige_fast.base.choices import Backend
 from cige_fast.base.scalars import check_choice
 
 T = TypeVar("T")

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cige_fast.ops.backend import Backend
+from cige_fast.base.choices import Backend
 from cige_fast.ops.codebook import Codebook
 
 

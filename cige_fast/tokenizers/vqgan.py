@@ -1,7 +1,7 @@
 """The VQGAN family: models with an `encoder`, a `quant_conv` and a codebook in `quantize`."""
 
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeGuard, get_args
 
 from torch import Tensor, nn
 
@@ -37,7 +37,7 @@ class StillVideoEncoder(nn.Module):
         return self.quant_conv(features).squeeze(2)
 
 
-def is_vqgan(model: object) -> bool:
+def is_vqgan(model: object) -> TypeGuard[nn.Module]:
     """Whether `from_vqgan` knows this kind of model, be it only to say why it cannot serve."""
     vq = _vq_part(model)
     if not all(hasattr(vq, part) for part in _PARTS):
