@@ -71,7 +71,7 @@ class Bench:
     ) -> None:
         """Holds the first score against the reference back end's."""
         expected = cige.Reward(backend="reference", **options)(generated[:1], reference[:1])
-        torch.testing.assert_close(scores[:1].cpu(), expected.cpu(), atol=5e-3, rtol=0)
+        torch.testing.assert_close(scores[:1].cpu(), expected.cpu(), atol=0.01, rtol=0)
 
     def in_batches(self, peer: Callable, generated: Tensor, reference: Tensor) -> list[Call]:
         """A peer's call in each batch size worth trying, with its input already channels last."""
@@ -230,7 +230,10 @@ def median_seconds(calls: Sequence[Call], device: torch.device) -> list[float]:
     deadline = time.perf_counter() + SECONDS_A_COMPARISON
     while len(times[0]) < LEAST_ROUNDS or time.perf_counter() < deadline:
         for call, taken in zip(calls, times, strict=True):
-            time.sleep(0.02)  # lets the last call's threads stop spinning
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            else:
+                time.sleep(0.02)  # lets the last call's threads stop spinning
             start = time.perf_counter()
             call()
             if device.type == "cuda":

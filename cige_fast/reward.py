@@ -52,7 +52,8 @@ class Reward:
         precision: of a floating-point encoder. "bf16" is faster, and changes some tokens.
         device: where to work, such as "cuda" for lists of PIL images; by default, where the
             generated images are.
-        check: if False, a sample with bad values scores NaN, and a call never waits for the GPU.
+        check: if False, a sample with bad values scores NaN, and only the first call waits
+            for the GPU.
     """
 
     def __init__(

@@ -118,6 +118,7 @@ class Filters(NamedTuple):
     @classmethod
     def of(cls, weight: Tensor, scale: Tensor, bias: Tensor, device: torch.device) -> Self:
         """From int8 [O, k, k, I] weights, and their int32 scales and biases."""
+        # This and the kernel's product may each wrap around in 32 bits; their sum does not.
         centred_bias = bias + CENTRE.value * scale * weight.sum((1, 2, 3))
         return cls(*(aligned(part.to(device)) for part in (weight, scale, centred_bias.int())))
 

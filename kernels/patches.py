@@ -52,11 +52,20 @@ def _patches(
 def patches(images: Tensor, patch: int, low: float, span: float) -> Tensor:
     """[B, 3, H, W] -> float32 [B, H / patch, W / patch, patch² * 3]."""
     batch, _, height, width = images.shape
-    rows, row_size = height // patch, width * patch * 3
+    rows = height // patch
+    row_size = width * patch * 3
     out = images.new_empty((batch, rows, width // patch, patch * patch * 3), dtype=torch.float32)
     launch(
-        _patches, batch * rows * ceil_div(row_size, VALUES),
-        images, out, rows, row_size, *images.stride(), float(low), float(span),
-        PATCH=patch, VALUES=VALUES,
-    )  # fmt: skip
+        _patches,
+        batch * rows * ceil_div(row_size, VALUES),
+        images,
+        out,
+        rows,
+        row_size,
+        *images.stride(),
+        float(low),
+        float(span),
+        PATCH=patch,
+        VALUES=VALUES,
+    )
     return out
