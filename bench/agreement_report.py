@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from cige_fast.report import figures
+from cige_fast.base import storage
 from cige_fast.report.statistics import LEVEL
 from cige_fast.report.tables import markdown
 
@@ -21,7 +21,7 @@ LABELS = {
     "dinov2": "DINOv2",
 }
 OURS, PEERS = "#0b62c4", "#5b6470"
-LABELLED_ON_THE_LEFT = {"dinov2"}  # as DISTS lies close by on its right
+LABELLED_ON_THE_LEFT = {"cige-paper", "dinov2"}  # as each has a neighbour close by on its right
 
 
 def table(results: Mapping[str, Any]) -> str:
@@ -70,7 +70,8 @@ def plot(results: Mapping[str, Any], path: Path) -> None:
     axes.set_ylabel(f"mean over {len(sets)} judged sets, with its {LEVEL:.0%} interval")
     axes.set_title("Agreement with people against time", loc="left", size=14, weight="bold")
     axes.set_title("higher and farther left is better", loc="right", size=10, color=PEERS)
-    figures.save_figure(figure, path, "agreement with people against time")
+    with storage.replacing(path) as temporary:
+        figure.savefig(temporary, format="png", dpi=130)
 
 
 def _draw_metric(axes: Any, name: str, milliseconds: float, mean: Mapping[str, Any]) -> None:

@@ -46,7 +46,14 @@ def test_disturbance(photos, command, backbone, reward, small_model):
     found = command(*arguments, *backbone, *text, "--json")["disturbances"]
 
     assert len(found) == 6
-    assert all(trend["worse_at_every_level"]["cige"] for trend in found.values())
+    for trend in found.values():
+        scores = trend["values"]["cige"]
+        assert max(scores[1:]) < scores[0]
+        assert trend["worse_at_every_level"]["cige"] == (np.diff(scores) < 0).all()
+    # On four photos, the steps of the other two are too small to be sure of.
+    for name in "Gaussian noise", "Gaussian blur", "black rectangles", "contamination":
+        assert found[name]["worse_at_every_level"]["cige"]
+    assert found["Gaussian noise"]["values"]["frechet_distance"][0] == pytest.approx(0, abs=1e-3)
     blur = found["Gaussian blur"]["values"]
     assert list(blur) == ["cige", "frechet_distance", "classifier_score", "clipscore"]
     assert blur["cige"][2] == pytest.approx(reward(damage.blur(photos, 2), photos).mean().item())
