@@ -34,7 +34,7 @@ def test_the_command_trains_a_student_and_makes_a_tokenizer(command, photos, tmp
     monkeypatch.setattr(distillation, "SMALL_CROPS", distillation.Crops(64, 8))
     monkeypatch.setattr(distillation, "LARGE_CROPS", distillation.Crops(96, 4))
     monkeypatch.setattr(tokenizer_command, "load_pyramid", lambda *_: pooled_colours)
-    small = "--codebook-size=32", "--fitting-pictures=16", "--index-pictures=16"
+    small = "--codebook-size=256", "--fitting-pictures=16", "--index-pictures=16"
     state = torch.get_rng_state()
     command("tokenizer", "distil", tmp_path / "photos", "-o", tmp_path / "a", "--steps=20", *small)
     assert torch.equal(torch.get_rng_state(), state)

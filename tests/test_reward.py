@@ -41,6 +41,9 @@ def test_plain_colours_do_not_match_each_other(reward):
     colours = ["white", "black", "grey", "red", "blue", "green", "yellow"]
     plain = [Image.new("RGB", (256, 256), colour) for colour in colours]
     assert (reward.matrix(plain, plain) - torch.eye(len(plain))).abs().max() < 0.2
+    grain = np.random.default_rng(0).normal(0, 2, (len(plain), 256, 256, 1))
+    grainy = (20 + 0.84 * np.stack(plain) + grain).astype(np.uint8)
+    assert (reward.matrix(grainy, grainy) - torch.eye(len(plain))).mean() < 0.2
 
 
 def test_back_ends_agree(on, reward, blurred, photos):

@@ -31,7 +31,7 @@ class DistillationRecipe(Settings):
     )
     steps: int = setting(26000, "optimiser steps", 1, 10**8)
     learning_rate: float = setting(5e-3, "the peak learning rate of the convolutions")
-    codebook_size: int = setting(768, "how many codes the tokenizer has", 16, 2**15)
+    codebook_size: int = setting(1024, "how many codes the tokenizer has", 192, 2**15)
     fitting_pictures: int = setting(2000, "pictures that the codebook is fitted to", 16, 10**5)
     index_pictures: int = setting(8000, "pictures in the tokenizer's index", 2, 10**7)
     seed: int = setting(0, "the seed of the weights and the pictures", 0, 2**64 - 1)

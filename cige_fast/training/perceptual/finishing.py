@@ -1,5 +1,6 @@
 """From a trained student to a tokenizer with its codebook, and to that tokenizer's index."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -26,9 +27,12 @@ CELLS_KEPT = 3  # k-means takes one cell in so many
 # Codes that were fitted to mostly plain pictures would tell apart the rims of a backdrop, and
 # unrelated objects on one backdrop would then have many tokens in common.
 MOST_PLAIN_SHARE = 0.3
-# This share of the codes, in each aspect, is fitted to plain colours. Among photos' cells these are
-# rare and lie close together, so they would all get one token, and black would match white.
-WASH_SHARE = 1 / 28
+# Each of these plain colours gets a code in each aspect. Among photos' cells they are rare and lie
+# close together, so k-means would give them all one token, and black would match white.
+PALETTE = list(itertools.product((0, 85, 170, 255), repeat=3))
+GRAINY_PALETTE = list(itertools.product((20, 128, 235), repeat=3))  # as in a photo's sky or wall
+GRAIN = 2  # its deviation, in grey levels
+PLAIN_SIDE = 128
 
 
 def finish(
@@ -47,9 +51,12 @@ def finish(
     encoder = PerceptualTokenizer({**weights, "codebook": torch.eye(LATENT_DIM)})
     detailed = [photo for photo in photos if _plain_share(photo) < MOST_PLAIN_SHARE]
     views = Views(detailed or photos, views.rng)
-    of_photos = _latents(encoder, views.crop, recipe.fitting_pictures, device)
-    of_washes = _latents(encoder, views.wash, recipe.fitting_pictures // 4, device)
-    codebook = _codebook(of_photos, of_washes, recipe)
+    of_photos = [
+        encoder.latents(Pixels(as_batch(batch, device))).flatten(0, 2)[::CELLS_KEPT].clone()
+        for batch in _batches(views.crop, recipe.fitting_pictures, "encoding")
+    ]
+    of_palette = _plain_latents(encoder, views.rng, device)
+    codebook = _codebook(torch.cat(of_photos), of_palette, recipe)
     return PerceptualTokenizer({**weights, "codebook": codebook})
 
 
@@ -82,37 +89,30 @@ def index_of_views(
     return Index.from_counts(kept, 2, tokenizer)
 
 
-def _latents(
-    encoder: PerceptualTokenizer,
-    picture: Callable[[], Image.Image],
-    count: int,
-    device: torch.device,
+def _plain_latents(
+    encoder: PerceptualTokenizer, rng: np.random.Generator, device: torch.device
 ) -> Tensor:
-    """[N, LATENT_DIM]: some cells of so many pictures."""
-    parts = [
-        encoder.latents(Pixels(as_batch(batch, device))).flatten(0, 2)[::CELLS_KEPT].clone()
-        for batch in _batches(picture, count, "encoding")
-    ]
-    return torch.cat(parts)
+    """The mean latent of each colour of the palettes, in each aspect."""
+    colours = np.array(PALETTE + GRAINY_PALETTE)
+    grain = rng.normal(0, GRAIN, (len(colours), 1, PLAIN_SIDE, PLAIN_SIDE))
+    grain[: len(PALETTE)] = 0
+    values = torch.from_numpy(colours[..., None, None] + grain).to(device, torch.float32)
+    even_rows = encoder.latents(Pixels(values, 0, 255))[:, ::2]
+    return torch.cat([even_rows[:, :, ::2], even_rows[:, :, 1::2]]).mean((1, 2))
 
 
-def _codebook(of_photos: Tensor, of_washes: Tensor, recipe: DistillationRecipe) -> Tensor:
+def _codebook(of_photos: Tensor, of_palette: Tensor, recipe: DistillationRecipe) -> Tensor:
     """The codes of both aspects. A latent, like a code, is 0 in the other aspect."""
-    for_washes = max(1, round(WASH_SHARE * recipe.codebook_size))
-    for_photos = recipe.codebook_size - 2 * for_washes
+    for_photos = recipe.codebook_size - len(of_palette)
     halves = []
-    for half, aspect in enumerate(projection.ASPECTS):
-        counts = round(aspect.share_of_codes * for_photos), for_washes
-        codes = []
-        for latents, count in zip((of_photos, of_washes), counts, strict=True):
-            points = latents.chunk(2, 1)[half]
-            points = F.normalize(points[points.any(1)])
-            if len(points) < count:
-                raise ValueError("there are too few fitting_pictures for a codebook of that size")
-            codes.append(kmeans(points, count, recipe.seed))
-        halves.append(torch.cat(codes))
+    for aspect, half in zip(projection.ASPECTS, of_photos.chunk(2, 1), strict=True):
+        points = F.normalize(half[half.any(1)])
+        count = round(aspect.share_of_codes * for_photos)
+        if len(points) < count:
+            raise ValueError("there are too few fitting_pictures for a codebook of that size")
+        halves.append(kmeans(points, count, recipe.seed))
+    joined = torch.cat([torch.block_diag(*halves), F.normalize(of_palette)])
     # Ids in no order let a reward tell tokens from an image whose bytes were widened to integers.
-    joined = torch.block_diag(*halves)
     return joined[torch.randperm(len(joined), generator=torch.Generator().manual_seed(recipe.seed))]
 
 

@@ -37,21 +37,21 @@ class Aspect(NamedTuple):
 STRUCTURE = Aspect(
     levels=(0, 1, 0.4, 0),
     dimensions=16,
-    tolerance={"colour": 50, "tone": 10, "backdrop": 2, "picture": 5},
-    share_of_codes=0.25,
+    tolerance={"colour": 100, "tone": 10, "backdrop": 2, "picture": 5},
+    share_of_codes=0.3,
 )
 APPEARANCE = Aspect(
     levels=(0.3, 1, 0.5, 0.5),
     dimensions=12,
     tolerance={
-        "colour": 1,
+        "colour": 0.6,
         "tone": 2,
         "sharpness": 5,
         "speckle": 1,
         "backdrop": 20,
-        "position": 20,
+        "position": 30,
     },
-    share_of_codes=0.75,
+    share_of_codes=0.7,
 )
 ASPECTS = STRUCTURE, APPEARANCE
 

@@ -113,14 +113,6 @@ class Views:
         """One plain colour, most often white."""
         return Image.new("RGB", SIZE, self._plain_colour())
 
-    def wash(self) -> Image.Image:
-        """Any colour or grey, plain or with a faint gradient or grain."""
-        colour = self.rng.uniform(-20, 275, 3 if self.chance(0.7) else 1)
-        corners = self.rng.normal(0, self.rng.choice([0, 0, 15]), (2, 2)).astype(np.float32)
-        gradient = np.asarray(Image.fromarray(corners).resize(SIZE))
-        grain = self.rng.normal(0, self.rng.choice([0, 0, 1, 2.5]), SIZE)
-        return _as_image((gradient + grain)[..., None] + colour + np.zeros(3))
-
     def contact_sheet(self) -> Image.Image:
         """Four small cut-outs on one plain colour."""
         sheet = self.blank()
