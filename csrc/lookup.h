@@ -4,6 +4,7 @@
 #pragma once
 
 #include "lookup/dense.h"
+#include "lookup/halves.h"
 #include "lookup/tree.h"
 
 class ScreenedCodes final : public Codes {
@@ -128,6 +129,11 @@ class ScreenedCodes final : public Codes {
   int64_t budget_, most_offers_;
 };
 
-std::unique_ptr<Codes> make_codes(const CodesInput& in) {
+std::unique_ptr<Codes> make_screened_codes(const CodesInput& in) {
   return std::make_unique<ScreenedCodes>(in);
+}
+
+std::unique_ptr<Codes> make_codes(const CodesInput& in) {
+  if (HalvedCodes::suits(in)) return std::make_unique<HalvedCodes>(in, make_screened_codes);
+  return make_screened_codes(in);
 }

@@ -65,3 +65,29 @@ def test_a_broken_latent_is_flagged_alone(on, bad):
     assert (ids[1] == -1).all() and squares[1].isnan().all()
     assert ids[::2, 0].tolist() == codebook.lookup(latents[::2]).tolist()
     assert codebook.nearest(on(latents[:0]), 4, on.backend)[0].shape == (0, 4)
+
+
+@pytest.mark.parametrize("offset", [0, 2], ids=["all around", "to one side"])
+def test_a_codebook_in_two_halves(on, offset):
+    torch.manual_seed(0)
+    codes = torch.block_diag(torch.randn(40, 3) + offset, torch.randn(50, 3) + offset)
+    codes = torch.cat([codes, codes[:5]])[torch.randperm(95)]
+    latents = torch.randn(24 if on.interpreted else 500, 6)
+    latents[0::3, :3] = 0
+    latents[1::3, 3:] = 0
+    latents[3, 4] = torch.nan
+    latents[4] = 0
+    codebook = cige.Codebook(codes, "cosine")
+    if on.backend == "cpp":
+        assert codebook.for_backend("cpp", on.device).strategy == "halves"
+    expected = codebook.nearest(latents, 16, "reference")
+    found = codebook.nearest(on(latents), 16, on.backend)
+    torch.testing.assert_close(
+        found.squared_distances.cpu(), expected.squared_distances, equal_nan=True
+    )
+    # Codes at right angles are equally far, so the ids are held to their cosines.
+    for ids in found.ids[:, 0].cpu(), codebook.lookup(on(latents), on.backend, check=False).cpu():
+        cosines = torch.cosine_similarity(latents, codes[ids])
+        best = torch.cosine_similarity(latents, codes[expected.ids[:, 0]])
+        torch.testing.assert_close(cosines, best, equal_nan=True)
+        assert ids[3] == -1
