@@ -51,6 +51,7 @@ class Comparison(NamedTuple):
     pairs: int
     ours: Call
     others: Sequence[Call]
+    their_pairs: int | None = None  # if a slow peer is timed on fewer than we are
 
 
 class Bench:
@@ -93,15 +94,16 @@ class Bench:
         peer_singly = functools.partial(
             _in_batches, lpips, *map(perceptual_peers.channels_last, pair), 1
         )
-        yield Comparison("peers", "one pair at a time", "LPIPS", self.count, singly, [peer_singly])
+        singly_work = "one pair at a time"
+        yield Comparison("peers", singly_work, "LPIPS", self.count, singly, [peer_singly])
 
         few = [images[: 2 if self.on_cpu else None] for images in pair]
         network = perceptual_peers.dists_network(random=True, device=self.device)
         dists = self.in_batches(perceptual_peers.dists_peer(network), *few)
-        ours = functools.partial(self.reward, *few)
-        yield Comparison(
-            "peers", f"{len(few[0])} pairs of 256 px", "DISTS", len(few[0]), ours, dists
-        )
+        yield Comparison("peers", work, "DISTS", self.count, at_once, dists, len(few[0]))
+        one = [perceptual_peers.channels_last(images[:1]) for images in pair]
+        dists_singly = functools.partial(perceptual_peers.dists_peer(network), *one)
+        yield Comparison("peers", singly_work, "DISTS", self.count, singly, [dists_singly], 1)
 
         our_step = _with_gradient(functools.partial(reward_loss, self.reward))
         peer_step = _with_gradient(lambda a, b: self.lpips(a, b, normalize=True).mean())
@@ -150,7 +152,7 @@ class Bench:
 
     def files(self, root: Path) -> Iterator[Comparison]:
         """JPEGs as paths, as PIL images and through the command, beside decoding them."""
-        for size, count in (ORDINARY_JPEG, 192), (LARGE_JPEG, 4):
+        for size, count in (ORDINARY_JPEG, 192), (LARGE_JPEG, 8):
             folders = [root / f"{name}-{count}" for name in ("generated", "reference")]
             photos = self.photos[:count]
             ours = _write_jpegs(damage.blur(photos, 1), size, folders[0])
@@ -284,7 +286,7 @@ def main() -> None:
                     work=comparison.work,
                     against=comparison.against,
                     ours=ours / comparison.pairs,
-                    theirs=min(others) / comparison.pairs,
+                    theirs=min(others) / (comparison.their_pairs or comparison.pairs),
                 )
                 print(" | ".join(row.cells()), flush=True)
                 rows.append(row._asdict())

@@ -273,7 +273,9 @@ def _one_by_one(
     places = [(batch, number) for batch in batches for number in range(batch.count)]
     images: Iterable[Pixels]
     if len(places) > 1 and any(batch.needs_decoding for batch in batches):
-        runs = in_runs(places, max(4, 2 * torch.get_num_threads()))
+        # Long runs keep the threads busy, but images that are not shrunk at once may be huge.
+        for_each_thread = 8 if size and device.type == "cpu" else 2
+        runs = in_runs(places, for_each_thread * max(2, torch.get_num_threads()))
         images = itertools.chain.from_iterable(prefetched(read, runs))
     else:
         images = (read(place) for place in places)
