@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import simplejpeg
 import torch
 from PIL import Image
 from torch import Tensor
@@ -159,7 +160,8 @@ class Bench:
             theirs = _write_jpegs(photos, size, folders[1])
             self.check(self.reward(ours, theirs), ours, theirs)
             small = [torch.from_numpy(photos).to(self.device)] * 2
-            floor = functools.partial(_decode_and_score, self.reward, ours + theirs, small)
+            files = ours + theirs
+            floor = functools.partial(_decode_and_score, _with_pillow, self.reward, files, small)
             command = ["score", *map(str, folders), "--device", str(self.device)]
             calls: dict[str, Call] = {
                 "paths": functools.partial(self.reward, ours, theirs),
@@ -168,8 +170,14 @@ class Bench:
             }
             for form, call in calls.items():
                 work = f"{count} pairs of {size[0]}×{size[1]} JPEGs, {form}"
-                against = "decoding on all threads, plus our time at 256 px"
+                against = "Pillow's decoding, plus our time at 256 px"
                 yield Comparison("sizes", work, against, count, call, [floor])
+            work = f"{count} pairs of {size[0]}×{size[1]} JPEGs, paths"
+            against = "simplejpeg's decoding, plus the same"
+            floor = functools.partial(
+                _decode_and_score, _with_simplejpeg, self.reward, files, small
+            )
+            yield Comparison("sizes", work, against, count, calls["paths"], [floor])
 
 
 def _in_batches(call: Callable, generated: Tensor, reference: Tensor, size: int) -> None:
@@ -202,13 +210,18 @@ def _write_jpegs(photos: np.ndarray, size: tuple[int, int], folder: Path) -> lis
     return paths
 
 
-def _decode_and_score(reward: cige.Reward, paths: list[Path], small: list[Tensor]) -> None:
-    """Pillow only decodes here: its pixels are not even copied to an array."""
+def _with_pillow(path: Path) -> None:
+    with Image.open(path) as image:
+        image.load()  # its pixels are not even copied to an array
 
-    def decode(path: Path) -> None:
-        with Image.open(path) as image:
-            image.load()
 
+def _with_simplejpeg(path: Path) -> None:
+    simplejpeg.decode_jpeg(path.read_bytes())
+
+
+def _decode_and_score(
+    decode: Callable[[Path], None], reward: cige.Reward, paths: list[Path], small: list[Tensor]
+) -> None:
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         list(pool.map(decode, paths))
     reward(*small)
@@ -295,7 +308,7 @@ def main() -> None:
             "hardware": _hardware(args.device),
             "versions": {
                 name: importlib.metadata.version(name)
-                for name in ("torch", "lpips", "DISTS-pytorch", "pillow")
+                for name in ("torch", "lpips", "DISTS-pytorch", "pillow", "simplejpeg")
             },
             "signature": bench.reward.signature,
             "rows": rows,

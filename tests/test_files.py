@@ -208,3 +208,19 @@ def test_a_forked_process_reads_too(picture):
     expected = [read_any(file) for file in files]
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert np.array_equal(pool.map_async(read_any, files).get(30), expected)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"subsampling": 0}, {"progressive": True}, {"keep_rgb": True}], ids=str
+)
+def test_a_jpeg_gives_pillows_pixels_by_the_quick_way_too(photos, tmp_path, options):
+    path = tmp_path / "photo.jpg"
+    Image.fromarray(photos[0, :77, :131]).save(path, **options)
+    expected = np.asarray(Image.open(path))
+    lazy = Image.open(path)
+    for given in path, lazy, lazy:
+        assert np.array_equal(read_any(given), expected)
+    assert np.array_equal(np.asarray(lazy), expected)
+    halved = Image.open(path)
+    halved.draft("RGB", (65, 38))
+    assert read_any(halved).shape == (39, 66, 3)

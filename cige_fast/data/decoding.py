@@ -1,14 +1,17 @@
 """From an image file to the pixels that a viewer shows.
 
 Pillow decodes, as it is safe across threads and forks. A file that it refuses gets a second try:
-by tifffile, by libheif, or by Pillow again without the metadata that it stumbled on.
+by tifffile, by libheif, or by Pillow again without the metadata that it stumbled on. The
+commonest file, an upright colour JPEG, goes through simplejpeg, which gives the same pixels
+straight in an array.
 """
 
 import io
 from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
+import simplejpeg
+from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from cige_fast.base.extras import require
 from cige_fast.data import metadata
@@ -131,6 +134,8 @@ def _through_tifffile(data: bytes) -> Image.Image:
 
 def _shown(image: Image.Image) -> np.ndarray:
     """What a viewer shows: upright, in 8 bits, and on white where the image is transparent."""
+    if (pixels := _plain_jpeg(image)) is not None:
+        return pixels
     image.load()
     turn = _turn(image)
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these
@@ -151,6 +156,20 @@ def _shown(image: Image.Image) -> np.ndarray:
         band = image if rows >= height else image.crop((0, top, width, min(top + rows, height)))
         pixels[top : top + rows] = np.asarray(band if band.mode == "RGB" else band.convert("RGB"))
     return pixels
+
+
+def _plain_jpeg(image: Image.Image) -> np.ndarray | None:
+    """The pixels of an upright colour JPEG that has been opened and nothing more."""
+    if type(image) is not JpegImagePlugin.JpegImageFile or image.mode != "RGB":
+        return None
+    is_untouched = image.tile and not image.decoderconfig  # `load` and `draft` change these
+    if not is_untouched or image.fp is None or _turn(image) is not None:
+        return None
+    image.fp.seek(0)
+    try:
+        return simplejpeg.decode_jpeg(image.fp.read())
+    except ValueError:  # it refuses slight damage, which Pillow reads as viewers do
+        return None
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
