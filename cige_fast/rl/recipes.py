@@ -140,17 +140,23 @@ def _published(size: int, widths: tuple[int, ...], layers: int, time: str) -> di
     }
 
 
-NETWORKS: dict[str, dict[str, Any]] = {
-    "small": {
-        "sample_size": 64,
-        "block_out_channels": (16, 32, 64, 64),
+def _small(size: int, widths: tuple[int, ...]) -> dict[str, Any]:
+    """A network that a CPU can train, as the arguments of `UNet2DModel`."""
+    return {
+        "sample_size": size,
+        "block_out_channels": widths,
         "layers_per_block": 1,
-        "down_block_types": ("DownBlock2D",) * 4,
-        "up_block_types": ("UpBlock2D",) * 4,
+        "down_block_types": ("DownBlock2D",) * len(widths),
+        "up_block_types": ("UpBlock2D",) * len(widths),
         "attention_head_dim": 32,
         "norm_num_groups": 4,
         "resnet_time_scale_shift": "scale_shift",
-    },
+    }
+
+
+NETWORKS: dict[str, dict[str, Any]] = {
+    "small": _small(size=64, widths=(16, 32, 64, 64)),
+    "small32": _small(size=32, widths=(32, 64, 96, 128)),
     "imagenet64": {
         **_published(size=64, widths=(192, 384, 576, 768), layers=3, time="scale_shift"),
         "attn_norm_num_groups": 32,
