@@ -15,6 +15,7 @@ from cige_fast.ops.resize import traced_resize
 from cige_fast.ops.score import PairOp, score
 from cige_fast.references import References, ReferencesLike, by_tile
 from cige_fast.reward import Reward
+from cige_fast.rl.pattern import ignoring_pattern
 from cige_fast.rl.policy import TokenPolicy
 from cige_fast.rl.recipes import MAX_SAMPLES, SAMPLES, TEMPERATURE, Baseline, Estimator
 from cige_fast.scoring import check_batch_sizes, has_nan, score_settings
@@ -68,7 +69,8 @@ def reward_loss(
         generated: floating-point images, NCHW or NHWC.
         reference: whatever `reward` takes as one.
         estimator: "tokens" draws each token from its nearest codes, and rewards the image.
-            "credit" rewards each token by its own blocks instead, for far less variance.
+            "credit" rewards each token by its own blocks instead, for far less variance, and
+            drops the part of the gradient that would paint a grid.
             "pixels" adds Gaussian noise, and serves any tokenizer.
         baseline: the mean reward of the image's other samples, or of the rest of the batch.
         samples: how many are drawn for each image.
@@ -109,6 +111,8 @@ def reward_loss(
     pixels = channels_first(generated, "generated").to(device)
     with torch.autocast(device.type, enabled=False):
         unit = traced_unit(pixels, low, high - low, reward.backend)
+        if estimator == "credit":  # the other two are meant to have no bias
+            unit = ignoring_pattern(unit)
         if reward.size == "native":
             # From here on, each tile is an image of its own.
             tiling = Tiling.of((unit.shape[2], unit.shape[3]), reward.tokenizer, reward.index.n)
