@@ -162,6 +162,27 @@ def test_finetuning_subtracts_the_weighted_reward(photos):
     assert loss.item() == pytest.approx(expected.item(), abs=1e-3)
 
 
+def test_finetuning_gives_the_reward_its_share_of_each_rewarded_images_gradient(photos):
+    model = Denoiser.new(UNET, False, 0)
+    images = as_batch(list(photos[:, ::16, ::16])).repeat(4, 1, 1, 1)
+    seen = []
+
+    def gradient(**settings):
+        rewarding = RewardRecipe(**settings)
+        objective = Finetuning(model, None, GeneratorRecipe(), cige.Reward(size=32), rewarding)
+        with model.register_forward_hook(lambda _, given, output: seen.append((given[1], output))):
+            loss = objective.loss(Batch(images, None, seeded(), 0, None))
+        return torch.autograd.grad(loss, seen[-1][1])[0].flatten(1)
+
+    own = gradient(reward_weight=0)
+    added = gradient(reward_share=3, reward_sigma=1) - own
+    shares = added.norm(dim=1) / own.norm(dim=1)
+    rewarded = seen[-1][0] <= 1
+    assert 0 < rewarded.sum() < len(images) and not shares[~rewarded].any()
+    moved = shares[shares > 0]  # an image that shares no block with its photo has no gradient
+    assert len(moved) > 2 and moved.tolist() == pytest.approx([3] * len(moved), rel=1e-3)
+
+
 def test_descending_the_finetuning_loss_raises_the_reward(photos):
     """The model starts with a colour cast, which its target shares: only the reward mends it."""
     reward = cige.Reward("vqvae", size=32)

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from cige_fast.models.perceptual import PerceptualLoss
 from cige_fast.reward import Reward
+from cige_fast.rl.combine import combine_losses
 from cige_fast.rl.loss import reward_loss
 from cige_fast.rl.model import BaseDenoiser, Denoiser, per_image
 from cige_fast.rl.policy import token_entropy
@@ -231,8 +232,15 @@ class Finetuning(Consistency):
         # Without its first field, the release, so that a run goes on after an upgrade.
         self.identity["reward"] = reward.signature.partition("|")[2]
 
+    def resume(self, began: Mapping[str, Any]) -> None:
+        """A run of release 0.2.0, which knew no share, keeps its weight unless one is given."""
+        if "reward_share" not in began and self.rewarding.reward_weight is None:
+            weight = began.get("reward_weight")
+            self.rewarding = dataclasses.replace(self.rewarding, reward_weight=weight)
+            self.identity["reward_weight"] = weight
+
     def loss(self, batch: Batch) -> Tensor:
-        """Has the value consistency − weight · CIGE, with 0 for an image that is not rewarded."""
+        """Has the consistency loss's value; with a fixed weight, less that weight times CIGE."""
         step = self.denoise(batch)
         if not step.loss.isfinite():
             return step.loss
@@ -246,19 +254,26 @@ class Finetuning(Consistency):
         # The margin admits a level that float32 has rounded up.
         chosen = (step.sigma <= settings.reward_sigma * (1 + 1e-6)).nonzero()[:, 0]
         lacks_baseline = settings.baseline == "batch" and settings.samples * len(chosen) < 2
-        if not settings.reward_weight or not len(chosen) or lacks_baseline:
+        if settings.reward_weight == 0 or not len(chosen) or lacks_baseline:
             return step.loss
-        minus_cige = reward_loss(
+        extra = self.extra_loss(generated[chosen], real[chosen], batch.generator)
+        if settings.reward_weight is None:
+            return combine_losses(step.loss, extra, step.images, settings.reward_share)
+        return step.loss + settings.reward_weight * len(chosen) / len(real) * extra
+
+    def extra_loss(self, generated: Tensor, real: Tensor, generator: torch.Generator) -> Tensor:
+        """What is added to the consistency loss, for the images that are rewarded."""
+        settings = self.rewarding
+        return reward_loss(
             self.reward,
-            generated[chosen],
-            real[chosen],
+            generated,
+            real,
             estimator=settings.estimator,
             baseline=settings.baseline,
             samples=settings.samples,
             temperature=settings.temperature,
-            generator=batch.generator,
+            generator=generator,
         )
-        return step.loss + settings.reward_weight * len(chosen) / len(real) * minus_cige
 
     def _in_range(self, images: Tensor) -> Tensor:
         """From [-1, 1] to the reward's range."""
@@ -273,3 +288,11 @@ class Finetuning(Consistency):
             "entropy": token_entropy(ours).mean(),
             "real_entropy": token_entropy(theirs).mean(),
         }
+
+
+class PixelFinetuning(Finetuning):
+    """The reward's plain rival: the squared error takes its place, and it is only logged."""
+
+    def extra_loss(self, generated: Tensor, real: Tensor, generator: torch.Generator) -> Tensor:
+        """The mean squared error of the pixels."""
+        return F.mse_loss(generated, real)

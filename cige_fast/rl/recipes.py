@@ -13,7 +13,12 @@ MixedPrecision = Literal["no", "bf16", "fp16"]
 SAMPLES = 32
 TEMPERATURE = 0.25
 MAX_SAMPLES = 1024
+SHARE = 8.0
+MAX_SHARE = 1000
 MOST_HELDOUT = 200
+CROP = 0.4  # the least side of a crop from a collection that has too few photos
+CLASS_REFERENCES = 5  # for each free sample, as COCO has five captions for each photo
+PIXEL_SHARES = 0.03, 0.3, 3.0  # at which the experiment tries its pixel loss
 BACKBONE = "facebook/dinov2-small"
 BACKBONE_SIZE = 112
 TEACHER_STEPS = 18
@@ -70,7 +75,14 @@ class GeneratorRecipe(Settings):
 class RewardRecipe(Settings):
     """How fine-tuning uses the reward."""
 
-    reward_weight: float = setting(0.1, "the weight of the reward's loss; 0 trains a control")
+    reward_share: float = setting(
+        SHARE,
+        "the length of the reward's gradient on an image, over that of the consistency loss",
+        high=MAX_SHARE,
+    )
+    reward_weight: float | None = setting(
+        None, "a fixed weight for the reward's loss, in place of the share; 0 trains a control"
+    )
     reward_sigma: float = setting(3.0, "the highest noise level that is rewarded")
     estimator: Estimator = setting("credit", "how the reward's gradient is estimated")
     baseline: Baseline = setting(
@@ -86,18 +98,25 @@ class RewardRecipe(Settings):
 class Plan(Settings):
     """The size of `cige rl experiment`."""
 
-    network: str = setting("small", "the network, by name or as a UNet2DModel's config.json")
-    teacher_steps: int = setting(3000, "the steps for which the teacher is trained", low=1)
-    distil_steps: int = setting(1500, "the steps for which the student is distilled", low=1)
+    network: str = setting("small32", "the network, by name or as a UNet2DModel's config.json")
+    teacher_steps: int = setting(10000, "the steps for which the teacher is trained", low=1)
+    distil_steps: int = setting(3600, "the steps for which the student is distilled", low=1)
     finetune_steps: int = setting(250, "the steps of fine-tuning for each arm and seed", low=1)
     seeds: int = setting(3, "how many times each arm is fine-tuned", 2, 100)
     batch_size: int = setting(16, "the images in each step", 1, 2**20)
     mixed_precision: MixedPrecision = setting(
         None, "the lower precision, if any, in which the network runs; default: bf16 if it is fast"
     )
+    crop: float | None = setting(
+        None,
+        "the least side of a random crop, as a share of the photo's; default: the central square, "
+        f"or {CROP} with fewer photos than --sample-count",
+        low=0.05,
+        high=1,
+    )
     heldout_count: int = setting(MOST_HELDOUT, "the most held-out photos that are denoised", low=2)
     sample_count: int = setting(
-        1000, "the samples, and the real crops, that the Fréchet distance compares", low=2
+        2000, "the samples, and the real images, that are compared with each other", low=4
     )
 
 
@@ -111,7 +130,7 @@ QUICK = {
     "sample_count": 48,
 }
 FINETUNING: dict[str, Any] = {"tf": "log", "steps": 1000}
-_PAPER = {
+PAPER: dict[str, Any] = {
     "tokenizer": "vqvae",
     "tf": "count",
     "baseline": "batch",
@@ -119,8 +138,8 @@ _PAPER = {
     "cooldown": 0.0,
 }
 PRESETS: dict[str, dict[str, Any]] = {
-    "imagenet64": {**_PAPER, "batch_size": 32, "learning_rate": 8e-6},
-    "bedroom256": {**_PAPER, "batch_size": 128, "learning_rate": 1e-5},
+    "imagenet64": {**PAPER, "batch_size": 32, "learning_rate": 8e-6},
+    "bedroom256": {**PAPER, "batch_size": 128, "learning_rate": 1e-5},
 }
 
 
