@@ -16,11 +16,14 @@ from PIL import Image
 
 import cige_fast as cige
 from cige_fast.cli import main
+from cige_fast.metrics import load_backbone
 from cige_fast.rl import checkpoint
 from cige_fast.rl.checkpoint import Checkpoint
 from cige_fast.rl.data import Photos, Views
+from cige_fast.rl.evaluation import Evaluation, samples
 from cige_fast.rl.model import Denoiser
 from cige_fast.rl.objectives import Finetuning
+from cige_fast.rl.recipes import PIXEL_SHARES
 from tests.small_models import UNET
 
 diffusers = pytest.importorskip("diffusers")
@@ -318,32 +321,69 @@ def test_the_experiment_and_the_correlation_over_its_checkpoints(
     shared = "--backbone", small_model("dinov2"), "--backbone-size", 32, "--size", 32
     steps = "--teacher-steps", 3, "--distil-steps", 4, "--finetune-steps", 2
     sizes = "--seeds", 2, "--batch-size", 4, "--sample-count", 6, "--network", root / "unet.json"
-    inputs = root / "photos", "--heldout", root / "heldout", "-o", tmp_path
+    heldout = tmp_path / "heldout"
+    shutil.copytree(root / "photos", heldout)
+    output = tmp_path / "experiment"
+    inputs = root / "photos", "--classes", "--heldout", heldout, "-o", output
     experiment = "rl", "experiment", *inputs, *steps, *sizes, *shared
     results = command(*experiment, "--tokenizer", "vqvae", "--json")
-    assert results == json.loads((tmp_path / "results.json").read_text())
-    ours, control = ([run["psnr"][0] for run in results["runs"][arm]] for arm in ("log", "control"))
-    change = results["change_percent"]["log"]["psnr"]["by_sigma"][0]
+    assert results == json.loads((output / "results.json").read_text())
+    tried = results["pixel_distances"]
+    assert len(tried) == len(PIXEL_SHARES)
+    assert list(results["runs"]) == [
+        "student",
+        "control",
+        min(tried, key=tried.get),
+        "paper",
+        "cige",
+    ]
+    assert len({weights(folder) for folder in output.glob("*-1")}) == 3 + len(PIXEL_SHARES)
+
+    ours, control = (
+        [run["psnr"][0] for run in results["runs"][arm]] for arm in ("cige", "control")
+    )
+    change = results["change_percent"]["cige"]["psnr"]["by_sigma"][0]
     changes = 100 * (np.divide(ours, control) - 1)
     assert change["mean"] == pytest.approx(changes.mean())
     margin = change["interval"][1] - change["mean"]
     assert margin == pytest.approx(12.706 * np.ptp(changes) / 2, rel=1e-3)
-    assert Image.open(tmp_path / "samples.png").height == 16 + 4 * 16
+    assert Image.open(output / "samples.png").height == 6 * 100 - 4
 
     # Run again with no tokenizer named, it keeps its own.
     assert f"{results['arms']['control']['psnr']['mean']:#.4g}" in command(*experiment)
-    signatures = json.loads((tmp_path / "results.json").read_text())["signatures"]
-    assert signatures[0] == cige.Reward("vqvae", tf="count", size=32).signature
+    assert json.loads((output / "results.json").read_text())["signatures"] == [
+        cige.Reward("vqvae", tf=tf, size=32).signature for tf in ("log", "count")
+    ]
     command(*experiment, "--teacher-steps", 2, fails="pass the --teacher-steps")
-    (tmp_path / "results.json").write_text('{"mine": 1}')
+    (output / "results.json").write_text('{"mine": 1}')
     command(*experiment, fails="results.json exists and is not")
 
-    kept = sorted(Path(tmp_path, "student", "steps").iterdir())
-    inputs = "--reference", root / "heldout", "--real", root / "photos", "--count", 6
-    paper = "--tokenizer", "vqvae", "--tf", "count"
-    output = "-o", tmp_path / "figure.png", "--json"
-    study = command("study", "correlation", *kept, *inputs, *paper, *shared, *output)
+    kept = sorted(Path(output, "student", "steps").iterdir())
+    inputs = "--reference", heldout, "--real", root / "photos", "--count", 6
+    correlation = "study", "correlation", *kept, *inputs, *shared, "-o", tmp_path / "figure.png"
+    study = command(*correlation, "--tokenizer", "vqvae", "--json")
     [student] = results["runs"]["student"]
     last = study["checkpoints"][str(kept[-1])]
-    assert last["cige"] == pytest.approx(np.mean(student["cige_count"]), abs=0.01)
+    assert last["cige"] == pytest.approx(np.mean(student["cige"]), abs=0.01)
     assert last["frechet_distance"] == pytest.approx(student["distance"], rel=0.01)
+
+    study = command(*correlation, "--beta", 0, "--json")  # under which even noise scores above 0
+    _, free, distances = zip(*(row.values() for row in study["checkpoints"].values()), strict=True)
+    expected = np.corrcoef(free, distances)[0, 1]
+    assert study["free_samples"]["pearson"]["value"] == pytest.approx(expected)
+
+
+def test_free_samples_have_the_real_classes_and_references_of_their_own(root, small_model):
+    photos = Photos(root / "photos")
+    reward = cige.Reward(size=32)
+    backbone = load_backbone(small_model("dinov2"), 32)
+    student = Denoiser.load(root / "student")
+    evaluation = Evaluation(student, photos, photos, {"cige": reward}, backbone, count=12)
+    labels = evaluation.sample_labels
+    assert labels.bincount().tolist() == [6, 6]
+    assert (evaluation.labels[evaluation.references] == labels[:, None]).all()
+
+    [drawn] = samples(student, range(12), 0, label=labels)
+    references = [list(evaluation.photos[row]) for row in evaluation.references.numpy()]
+    expected = reward(drawn, references).mean().item()
+    assert evaluation(student)["free_cige"] == pytest.approx(expected, abs=1e-6)

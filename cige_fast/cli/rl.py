@@ -27,6 +27,7 @@ from cige_fast.rl.objectives import (
 )
 from cige_fast.rl.recipes import (
     FINETUNING,
+    PAPER,
     PRESETS,
     QUICK,
     GeneratorRecipe,
@@ -114,13 +115,15 @@ def run_experiment(args: argparse.Namespace) -> None:
     photos = Photos(args.source, args.image_field)
     heldout = Photos(args.heldout, args.image_field)
     args.tokenizer = args.tokenizer or experiment.shipped_tokenizer(args.output)
-    rewards = {tf: make_reward(argparse.Namespace(**vars(args), tf=tf)) for tf in ("count", "log")}
+    paper = {"tokenizer": PAPER["tokenizer"], "tf": PAPER["tf"], "index": None}
     results = experiment.run(
         photos,
         heldout,
         args.output,
         plan,
-        rewards=rewards,
+        classes=args.classes,
+        reward=make_reward(args),
+        paper_reward=make_reward(argparse.Namespace(**vars(args) | paper)),
         backbone=make_backbone(args),
         device=args.device,
     )

@@ -169,11 +169,10 @@ def _correlation(args: argparse.Namespace, reward: Reward) -> Results:
             like=Denoiser.load(args.folders[0]),
             heldout=heldout,
             real=Photos(args.real, args.image_field) if args.real else heldout,
-            rewards=[reward],
+            rewards={"cige": reward},
             backbone=backbone,
             count=as_integer(args.count, "--count", 2, 10**7),
             seed=args.seed,
-            entropy=False,
         )
         points = correlation.of_models(args.folders, evaluation, args.device)
     else:

@@ -143,8 +143,7 @@ class Views:
         self._order = functools.lru_cache(4)(self._shuffled)
 
     def __getitem__(self, position: int) -> View:
-        epoch, place = divmod(position, len(self.items))
-        number = int(self._order(epoch)[place])
+        number = self.number(position)
         rng = np.random.default_rng([self.seed, _CROP_STREAM, position])
         zoom, across, down, mirror = rng.random(4)
         image = self._read(number)
@@ -153,6 +152,11 @@ class Views:
         else:
             pixels = _crop(image, self.size)
         return View(pixels[:, ::-1] if mirror < 0.5 else pixels, number)
+
+    def number(self, position: int) -> int:
+        """The number of the photo that a position shows."""
+        epoch, place = divmod(position, len(self.items))
+        return int(self._order(epoch)[place])
 
     def shown(self, positions: int) -> list[int]:
         """The numbers of the photos that so many first positions show, each once and in order."""

@@ -1,23 +1,16 @@
-"""The experiment's figures, with intervals over its seeds, and its sheet of samples."""
+"""The experiment's figures, with intervals over its seeds."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw
 
-from cige_fast.report.figures import save_picture
 from cige_fast.report.statistics import LEVEL, t_interval
 from cige_fast.report.tables import markdown
 from cige_fast.rl.evaluation import SIGMAS
 
 START = "student"
 CONTROL = "control"
-SHOWN_SIGMA = 0.2
-# The room for the sheet's labels, in pixels.
-_LEFT = 64
-_TOP = 16
 # By arm, what `Evaluation` gave for each seed.
 Runs = Mapping[str, Sequence[Mapping[str, Any]]]
 
@@ -57,51 +50,26 @@ def _estimates(values: np.ndarray) -> dict[str, Any]:
 def table(results: Mapping[str, Any]) -> str:
     """The experiment's results in Markdown, with a column for each arm."""
     arms = list(results["arms"])
-
-    def row(label: str, name: str, level: int | None = None) -> list[str]:
-        return [label, *(_cell(results, arm, name, level) for arm in arms)]
-
-    scores = [name for name in results["arms"][CONTROL] if name.startswith("cige_")]
-    forms = [name.removeprefix("cige_") for name in scores]
-    rows = [row(f"CIGE, tf {form}, mean over σ", f"cige_{form}") for form in forms]
-    for level, sigma in enumerate(SIGMAS):
-        rows.append(row(f"… {forms[0]}, σ = {sigma}", scores[0], level))
-    distance = results["distance_name"].replace("_", " ")
-    rows += [
-        row("PSNR, dB, mean over σ", "psnr"),
-        row(f"{distance} of samples", "distance"),
-        row(f"token entropy of samples, bits (real: {results['real_entropy']:.2f})", "entropy"),
-    ]
+    distance = "FID" if results["distance_name"] == "fid" else "Fréchet distance"
+    labels = {
+        "distance": f"samples: {distance}",
+        "precision": "samples: precision",
+        "recall": "samples: recall",
+        "free_cige": f"samples: CIGE against their class (real: {results['real_free_cige']:.4f})",
+        "entropy": f"samples: token entropy, bits (real: {results['real_entropy']:.2f})",
+        "psnr": "denoising: PSNR, dB",
+        "cige": "denoising: CIGE",
+        "paper_cige": "denoising: the paper's CIGE",
+    }
+    rows = [[label, *(_cell(results, arm, name) for arm in arms)] for name, label in labels.items()]
     note = f"In brackets: the change from the control, with its {LEVEL:.0%} interval over seeds."
     return markdown(["", *arms], rows) + f"\n\n{note}"
 
 
-def _cell(results: Mapping[str, Any], arm: str, name: str, level: int | None) -> str:
-    def estimate(part: str) -> Mapping[str, Any]:
-        whole = results[part][arm][name]
-        return whole if level is None else whole["by_sigma"][level]
-
-    text = f"{estimate('arms')['mean']:#.4g}".rstrip(".")
-    if arm not in results["change_percent"]:
+def _cell(results: Mapping[str, Any], arm: str, name: str) -> str:
+    text = f"{results['arms'][arm][name]['mean']:#.4g}".rstrip(".")
+    if arm not in results["change_percent"] or not results["arms"][CONTROL][name]["mean"]:
         return text
-    change = estimate("change_percent")
+    change = results["change_percent"][arm][name]
     margin = change["interval"][1] - change["mean"]
     return f"{text} ({change['mean']:+.1f} ± {margin:.1f}%)"
-
-
-def draw(pictures: Mapping[str, np.ndarray], photos: np.ndarray, path: Path) -> None:
-    """Writes a sheet with a row for each arm: samples, and then the `photos` denoised."""
-    side = photos.shape[1]
-    columns = len(pictures[CONTROL])
-    sample_count = columns - len(photos)
-    blanks = np.full((sample_count, side, side, 3), 255, np.uint8)
-    rows = {**pictures, "real": np.concatenate([blanks, photos])}
-    sheet = Image.new("RGB", (_LEFT + side * columns, _TOP + side * len(rows)), "white")
-    pen = ImageDraw.Draw(sheet)
-    pen.text((_LEFT, 2), "one-step samples", "black")
-    pen.text((_LEFT + side * sample_count, 2), f"denoised from sigma {SHOWN_SIGMA}", "black")
-    for number, (name, row) in enumerate(rows.items()):
-        top = _TOP + side * number
-        sheet.paste(Image.fromarray(np.concatenate(list(row), 1)), (_LEFT, top))
-        pen.text((4, top + side // 2 - 4), name, "black")
-    save_picture(sheet, path, "samples")

@@ -26,13 +26,23 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 LEAST = 4  # checkpoints, for an interval
+FREE = "free_cige"
 
 
 class Point(NamedTuple):
-    """One checkpoint's two metrics."""
+    """One checkpoint's metrics."""
 
     cige: float
     distance: float
+    free_cige: float | None = None  # of a model's free samples, against photos of their class
+
+
+class _Test(NamedTuple):
+    """One kind of score, and how it correlates with the distance."""
+
+    column: str  # its name in each checkpoint's row
+    of: str  # the words that follow "CIGE" in its label
+    found: Results
 
 
 def check_folders(folders: Sequence[str]) -> None:
@@ -45,12 +55,13 @@ def check_folders(folders: Sequence[str]) -> None:
 def of_models(
     folders: Sequence[str], evaluation: Evaluation, device: torch.device
 ) -> dict[str, Point]:
-    """CIGE of denoised held-out photos, and the distance of one-step samples from the real set."""
-    [reward] = evaluation.rewards
+    """CIGE of denoised held-out photos, and the CIGE and the distance of one-step samples."""
     points = {}
     for folder in tqdm(folders, unit="checkpoint", disable=None):
         result = evaluation(Denoiser.load(folder).to(device))
-        points[folder] = Point(cige=fmean(result[f"cige_{reward.tf}"]), distance=result["distance"])
+        points[folder] = Point(
+            cige=fmean(result["cige"]), distance=result["distance"], free_cige=result["free_cige"]
+        )
     return points
 
 
@@ -75,24 +86,33 @@ def of_samples(
 
 
 def measure(points: Mapping[str, Point], distance_name: str) -> Results:
+    """How CIGE correlates with the distance. For models, "free_samples" has that of `free_cige`."""
+    # Folders of samples have no such score, and untrained models may all have 0.
+    has_free = len({point.free_cige for point in points.values()}) > 1
+    checkpoints = {}
+    for name, point in points.items():
+        free = {FREE: point.free_cige} if has_free else {}
+        checkpoints[name] = {"cige": point.cige, **free, distance_name: point.distance}
+    distances = [point.distance for point in points.values()]
+    results = _correlations([point.cige for point in points.values()], distances)
+    if has_free:
+        free_scores = [point.free_cige or 0.0 for point in points.values()]
+        results["free_samples"] = _correlations(free_scores, distances)
+    return results | {"distance_name": distance_name, "checkpoints": checkpoints}
+
+
+def _correlations(scores: Sequence[float], distances: Sequence[float]) -> Results:
     """Pearson's and Spearman's coefficients over the checkpoints, each with Fisher's interval."""
     stats = require("scipy.stats", "metrics")
-    cige = [point.cige for point in points.values()]
-    distance = [point.distance for point in points.values()]
-    if np.ptp(cige) == 0 or np.ptp(distance) == 0:
+    if np.ptp(scores) == 0 or np.ptp(distances) == 0:
         raise ValueError("a metric is the same for every checkpoint, so it has no correlation")
-    pearson = float(stats.pearsonr(cige, distance).statistic)
-    spearman = float(stats.spearmanr(cige, distance).statistic)
-    variance = 1 / (len(points) - 3)
+    pearson = float(stats.pearsonr(scores, distances).statistic)
+    spearman = float(stats.spearmanr(scores, distances).statistic)
+    variance = 1 / (len(scores) - 3)
     return {
         "pearson": _with_interval(pearson, variance),
         # Bonett and Wright's variance.
         "spearman": _with_interval(spearman, variance * (1 + spearman**2 / 2)),
-        "distance_name": distance_name,
-        "checkpoints": {
-            name: {"cige": point.cige, distance_name: point.distance}
-            for name, point in points.items()
-        },
     }
 
 
@@ -112,22 +132,35 @@ def _coefficients(results: Results) -> list[str]:
     return lines
 
 
+def _tests(results: Results) -> list[_Test]:
+    if "free_samples" not in results:
+        return [_Test("cige", "", results)]
+    return [
+        _Test("cige", " of denoised photos", results),
+        _Test(FREE, " of free samples against their class", results["free_samples"]),
+    ]
+
+
 def table(results: Results) -> Table:
-    """What `measure` found, with a row for each checkpoint, and then the two coefficients."""
-    header = ["checkpoint", "cige", results["distance_name"]]
+    """What `measure` found, with a row for each checkpoint, and then the coefficients."""
+    tests = _tests(results)
+    header = ["checkpoint", *(test.column for test in tests), results["distance_name"]]
     rows = [[name, *point.values()] for name, point in results["checkpoints"].items()]
+    notes = [f"{line}, for CIGE{test.of}" for test in tests for line in _coefficients(test.found)]
     reading = f"{LEVEL:.0%} intervals. A lower distance is better, so agreement is negative."
-    return Table(header, rows, [*_coefficients(results), reading])
+    return Table(header, rows, [*notes, reading])
 
 
 def draw(results: Results) -> "Figure":
     """The checkpoints, numbered from 1, with CIGE across and the distance up."""
     distance_name = results["distance_name"]
-    figure, [[axes]] = figures.panels(1, 1, "metrics", 4.5)
-    for number, point in enumerate(results["checkpoints"].values(), 1):
-        place = point["cige"], point[distance_name]
-        axes.scatter(*place, color="tab:blue")
-        axes.annotate(number, place, xytext=(4, 2), textcoords="offset points", size=8)
-    axes.set(xlabel="CIGE", ylabel=distance_name.replace("_", " "))
-    axes.set_title("\n".join(_coefficients(results)), size=10)
+    tests = _tests(results)
+    figure, [panels] = figures.panels(1, len(tests), "metrics", 4.5)
+    for axes, test in zip(panels, tests, strict=True):
+        for number, point in enumerate(results["checkpoints"].values(), 1):
+            place = point[test.column], point[distance_name]
+            axes.scatter(*place, color="tab:blue")
+            axes.annotate(number, place, xytext=(4, 2), textcoords="offset points", size=8)
+        axes.set(xlabel=f"CIGE{test.of}", ylabel=distance_name.replace("_", " "))
+        axes.set_title("\n".join(_coefficients(test.found)), size=10)
     return figure

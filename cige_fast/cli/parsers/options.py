@@ -115,10 +115,8 @@ def add_tokenizer_options(parser: argparse.ArgumentParser, *, native: bool = Fal
     add_device(parser)
 
 
-def add_reward_options(
-    parser: argparse.ArgumentParser, *, tf: bool = True, native: bool = False
-) -> None:
-    """The options that `make_reward` reads. A command that sets `tf` itself leaves that out."""
+def add_reward_options(parser: argparse.ArgumentParser, *, native: bool = False) -> None:
+    """The options that `make_reward` reads."""
     parser.add_argument(
         "--index",
         metavar="FILE",
@@ -130,13 +128,12 @@ def add_reward_options(
         default=0.25,
         help="blocks match if more than this share of their tokens are equal; default: 0.25",
     )
-    if tf:
-        parser.add_argument(
-            "--tf",
-            choices=get_args(TermFrequency),
-            default="log",
-            help="how a block's count in an image becomes its weight; default: log",
-        )
+    parser.add_argument(
+        "--tf",
+        choices=get_args(TermFrequency),
+        default="log",
+        help="how a block's count in an image becomes its weight; default: log",
+    )
     add_tokenizer_options(parser, native=native)
 
 

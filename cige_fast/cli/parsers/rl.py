@@ -55,6 +55,12 @@ def _add_photos_and_output(parser: argparse.ArgumentParser) -> None:
     add_source_options(parser, key=False, skip=False)
 
 
+def _add_classes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--classes", action="store_true", help="take each photo's subfolder as its class"
+    )
+
+
 def _add_pretrain(actions: Commands) -> None:
     summary = "train an EDM teacher, or a consistency model, from scratch"
     parser = _action(actions, "pretrain", summary)
@@ -73,9 +79,7 @@ def _add_pretrain(actions: Commands) -> None:
     parser.add_argument(
         "--size", type=int, help="the side of the images in pixels; default: the network's"
     )
-    parser.add_argument(
-        "--classes", action="store_true", help="take each photo's subfolder as its class"
-    )
+    _add_classes(parser)
     add_settings(parser, GeneratorRecipe)
     add_device(parser)
     runs(parser, "rl:run_pretrain")
@@ -148,7 +152,7 @@ def _add_sample(actions: Commands) -> None:
 
 
 def _add_experiment(actions: Commands) -> None:
-    summary = "train a teacher and its student, and fine-tune that beside a control"
+    summary = "train a teacher and its student, and fine-tune that on CIGE and on its rivals"
     parser = _action(actions, "experiment", summary)
     _add_photos_and_output(parser)
     parser.add_argument(
@@ -156,7 +160,8 @@ def _add_experiment(actions: Commands) -> None:
     )
     parser.add_argument("--quick", action="store_true", help="make it a short trial of every stage")
     parser.add_argument("--json", action="store_true", help="print the results as one JSON object")
+    _add_classes(parser)
     add_settings(parser, Plan)
     add_backbone_options(parser, BACKBONE, BACKBONE_SIZE)
-    add_reward_options(parser, tf=False)
+    add_reward_options(parser)
     runs(parser, "rl:run_experiment", alone=True)

@@ -142,7 +142,7 @@ def _add_correlation(actions: Commands) -> None:
         "--reference",
         metavar="SOURCE",
         required=True,
-        help="the samples' references, or held-out photos for the models to denoise",
+        help="the samples' references, or held-out photos to judge the models on",
     )
     parser.add_argument(
         "--real",
