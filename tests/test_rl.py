@@ -121,11 +121,14 @@ def test_a_preset_needs_no_teacher_and_yields_to_options(root, tmp_path, command
     assert "tf:count" in run["reward"] and checkpoint.shipped_tokenizer(tmp_path) == "vqvae"
 
 
-@pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
+@pytest.mark.parametrize(
+    "precision, optimizer", [("no", "adam"), ("bf16", "muon"), ("fp16", "adam"), ("fp16", "muon")]
+)
 def test_a_run_stopped_at_any_write_resumes_to_the_same_weights(
-    root, tmp_path, command, monkeypatch, precision
+    root, tmp_path, command, monkeypatch, precision, optimizer
 ):
-    options = "--mixed-precision", precision, "--accumulation", 2, "--steps", 3
+    options = "--mixed-precision", precision, "--optimizer", optimizer
+    options += "--accumulation", 2, "--steps", 3
     command(*finetune(root, tmp_path / "whole", *options))
     fsync = os.fsync
     allowed = iter(())
@@ -174,6 +177,7 @@ def test_a_run_of_the_last_release_brings_its_tokenizer(tmp_path, command):
     for options, remedy in (
         (("--tokenizer", "perceptual"), "is vqvae, not perceptual; pass --tokenizer vqvae"),
         (("--tf", "count"), "pass --tf log"),
+        (("--optimizer", "muon"), "pass --optimizer adam"),
         (("--size", 64), "is 32x32.*pass the --size"),
         (("--reward-weight", 1), "pass --reward-weight 0.1"),
     ):

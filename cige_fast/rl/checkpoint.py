@@ -53,7 +53,7 @@ class Checkpoint:
     # How many of the photos the run has read, and their digest. Release 0.2.0 kept neither.
     photo_count: int
     photo_digest: str | None
-    tensors: Mapping[str, Tensor]  # the weights, and under "optimizer." Adam's moments
+    tensors: Mapping[str, Tensor]  # the weights, and under "optimizer." the optimiser's state
     scaler: dict[str, Any]
 
     @classmethod
@@ -86,7 +86,7 @@ class Checkpoint:
 
     def check_settings(self, settings: Mapping[str, Any], remedies: Mapping[str, str]) -> None:
         """Refuses settings that are not the run's own. `remedies` add to `REMEDIES`."""
-        began = _itemised(self.settings)
+        began = {"optimizer": "adam", **_itemised(self.settings)}  # release 0.2.0 had no other
         is_unfinished = self.step < settings["steps"]
         for name, value in _itemised(settings).items():
             was = began.get(name, value)

@@ -208,6 +208,7 @@ class _Stages:
         return GeneratorRecipe(
             steps=steps,
             batch_size=self.plan.batch_size,
+            optimizer=self.plan.optimizer,
             warmup=min(50, steps // 10),
             mixed_precision=self.plan.mixed_precision,
             crop=self.plan.crop or 1.0,

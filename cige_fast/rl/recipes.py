@@ -9,6 +9,7 @@ from cige_fast.base.settings import Settings, setting
 
 Estimator = Literal["credit", "tokens", "pixels"]
 Baseline = Literal["leave-one-out", "batch"]
+Optimizer = Literal["adam", "muon"]
 MixedPrecision = Literal["no", "bf16", "fp16"]
 SAMPLES = 32
 TEMPERATURE = 0.25
@@ -34,8 +35,11 @@ class GeneratorRecipe(Settings):
     accumulation: int = setting(
         1, "the number of parts in which each process takes its images, to save memory", low=1
     )
+    optimizer: Optimizer = setting(
+        "adam", "what moves the convolutions' weights; muon learns in far fewer steps"
+    )
     learning_rate: float | None = setting(
-        None, "Adam's peak learning rate; default: one that suits the network's width"
+        None, "the peak learning rate; default: one that suits the network's width"
     )
     warmup: int = setting(50, "the steps over which the learning rate rises")
     cooldown: float = setting(
@@ -83,7 +87,9 @@ class RewardRecipe(Settings):
     reward_weight: float | None = setting(
         None, "a fixed weight for the reward's loss, in place of the share; 0 trains a control"
     )
-    reward_sigma: float = setting(3.0, "the highest noise level that is rewarded")
+    reward_sigma: float | None = setting(
+        None, "the highest noise level that is rewarded; default: all are"
+    )
     estimator: Estimator = setting("credit", "how the reward's gradient is estimated")
     baseline: Baseline = setting(
         "leave-one-out", "what a draw's reward is compared with: its image's or its batch's others"
@@ -99,9 +105,10 @@ class Plan(Settings):
     """The size of `cige rl experiment`."""
 
     network: str = setting("small32", "the network, by name or as a UNet2DModel's config.json")
-    teacher_steps: int = setting(10000, "the steps for which the teacher is trained", low=1)
-    distil_steps: int = setting(3600, "the steps for which the student is distilled", low=1)
-    finetune_steps: int = setting(250, "the steps of fine-tuning for each arm and seed", low=1)
+    teacher_steps: int = setting(6000, "the steps for which the teacher is trained", low=1)
+    distil_steps: int = setting(3000, "the steps for which the student is distilled", low=1)
+    finetune_steps: int = setting(200, "the steps of fine-tuning for each arm and seed", low=1)
+    optimizer: Optimizer = setting("muon", "what moves the convolutions' weights in every stage")
     seeds: int = setting(3, "how many times each arm is fine-tuned", 2, 100)
     batch_size: int = setting(16, "the images in each step", 1, 2**20)
     mixed_precision: MixedPrecision = setting(
@@ -116,7 +123,7 @@ class Plan(Settings):
     )
     heldout_count: int = setting(MOST_HELDOUT, "the most held-out photos that are denoised", low=2)
     sample_count: int = setting(
-        2000, "the samples, and the real images, that are compared with each other", low=4
+        1000, "the samples, and the real images, that are compared with each other", low=4
     )
 
 

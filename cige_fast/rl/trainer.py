@@ -19,13 +19,15 @@ from cige_fast.rl.checkpoint import LOGS, Checkpoint, claimed, state_tensors
 from cige_fast.rl.data import Photos, View, Views, as_batch, names_digest
 from cige_fast.rl.model import Denoiser
 from cige_fast.rl.objectives import Batch, Objective, follow
-from cige_fast.rl.recipes import GeneratorRecipe
+from cige_fast.rl.recipes import GeneratorRecipe, Optimizer
 from cige_fast.training.descent import Descent
+from cige_fast.training.muon import ConvolutionMuon
 
 LOG_EVERY = 20
 KEPT = "steps"  # the subfolder of the models that are kept on the way
 # These settings change how the work is done, and not what is learnt.
 _INCIDENTAL = "accumulation", "checkpoint_every", "keep_every"
+_MUON_RATE = 2  # Muon's usual learning rate, over Adam's
 _NOISE_STREAM = 2  # `Views` draws from the streams 0 and 1 of the same seed
 
 
@@ -46,6 +48,18 @@ def train(
         run = _Run(objective, photos, recipe, folder, device)
         run.start(remedies)
         return run.finish()
+
+
+def _optimizer(model: Denoiser, kind: Optimizer) -> torch.optim.Optimizer:
+    """Muon takes the convolutions between hidden layers, and leaves the rest to Adam."""
+    if kind == "adam":
+        return torch.optim.Adam(model.parameters(), betas=(0.9, 0.99), fused=True)
+    convolutions = []
+    others = []
+    for name, weight in model.unet.named_parameters():
+        is_hidden = weight.dim() == 4 and not name.startswith(("conv_in.", "conv_out."))
+        (convolutions if is_hidden else others).append(weight)
+    return ConvolutionMuon(convolutions, others)
 
 
 class _Run:
@@ -77,10 +91,11 @@ class _Run:
             modules.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
         usual_rate = objective.rate / model.unet.config.block_out_channels[0]
+        if recipe.optimizer == "muon":
+            usual_rate *= _MUON_RATE
         self.rate = usual_rate if recipe.learning_rate is None else recipe.learning_rate
-        optimizer = torch.optim.Adam(model.parameters(), betas=(0.9, 0.99), fused=True)
         scaler = torch.amp.GradScaler(device.type, enabled=recipe.mixed_precision == "fp16")
-        self.descent = Descent(optimizer, scaler)
+        self.descent = Descent(_optimizer(model, recipe.optimizer), scaler)
         self.saved_step = 0
         # Weights are saved only once they have given a finite loss, so the last ones are tried on
         # one more batch.
@@ -219,7 +234,8 @@ class _Run:
         recipe = self.recipe
         rising = (step + 1) / max(1, recipe.warmup)
         falling = (recipe.steps - step) / max(1, recipe.cooldown * recipe.steps)
-        self.descent.set_rates([self.rate * min(1, rising, falling)])
+        rate = self.rate * min(1, rising, falling)
+        self.descent.set_rates(rate for _ in self.descent.optimizer.param_groups)
         self.descent.update()
         self.objective.after_step(step / recipe.steps)
         # Early on the average follows faster, so that it forgets the first weights.

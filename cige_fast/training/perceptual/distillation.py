@@ -13,7 +13,7 @@ from tqdm import trange
 
 from cige_fast.models.pyramid import Pyramid
 from cige_fast.training.descent import Descent
-from cige_fast.training.perceptual.muon import ConvolutionMuon
+from cige_fast.training.muon import ConvolutionMuon
 from cige_fast.training.perceptual.student import Student
 from cige_fast.training.perceptual.teacher import LEVELS, Teacher, under_crops
 from cige_fast.training.perceptual.views import SIDE, Views, as_batch

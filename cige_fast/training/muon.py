@@ -31,6 +31,9 @@ class ConvolutionMuon(torch.optim.Optimizer):
             update = _orthogonal(ahead.flatten(1)).view(ahead.shape).permute(0, 3, 1, 2)
             weight.mul_(1 - group["lr"] * WEIGHT_DECAY)
             weight.add_(update, alpha=-0.2 * group["lr"] * weight[0].numel() ** 0.5)
+        # Both share one state, which loading a checkpoint replaces.
+        self._adamw.state = self.state
+        self._adamw.param_groups = self.param_groups[1:]
         self._adamw.step()
 
 
