@@ -1,4 +1,4 @@
-"""A loss whose gradient estimates that of the expected CIGE. docs/rl.md compares the estimators."""
+"""A loss whose gradient estimates that of the expected CIGE."""
 
 from typing import NamedTuple, get_args
 

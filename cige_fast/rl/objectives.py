@@ -233,11 +233,13 @@ class Finetuning(Consistency):
         self.identity["reward"] = reward.signature.partition("|")[2]
 
     def resume(self, began: Mapping[str, Any]) -> None:
-        """A run of release 0.2.0, which knew no share, keeps its weight unless one is given."""
-        if "reward_share" not in began and self.rewarding.reward_weight is None:
-            weight = began.get("reward_weight")
-            self.rewarding = dataclasses.replace(self.rewarding, reward_weight=weight)
-            self.identity["reward_weight"] = weight
+        """A run of release 0.2.0, which knew no share, keeps its weight and its highest level."""
+        if "reward_share" in began:
+            return
+        unset = [name for name in ("reward_weight", "reward_sigma") if self.identity[name] is None]
+        kept = {name: began[name] for name in unset if name in began}
+        self.rewarding = dataclasses.replace(self.rewarding, **kept)
+        self.identity |= kept
 
     def loss(self, batch: Batch) -> Tensor:
         """Has the consistency loss's value; with a fixed weight, less that weight times CIGE."""
@@ -252,7 +254,8 @@ class Finetuning(Consistency):
 
         settings = self.rewarding
         # The margin admits a level that float32 has rounded up.
-        chosen = (step.sigma <= settings.reward_sigma * (1 + 1e-6)).nonzero()[:, 0]
+        highest = math.inf if settings.reward_sigma is None else settings.reward_sigma * (1 + 1e-6)
+        chosen = (step.sigma <= highest).nonzero()[:, 0]
         lacks_baseline = settings.baseline == "batch" and settings.samples * len(chosen) < 2
         if settings.reward_weight == 0 or not len(chosen) or lacks_baseline:
             return step.loss
