@@ -14,12 +14,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from bench import agreement_peers, perceptual_peers, restoration_report, workloads
 from cige_fast.base import storage
+from cige_fast.cli.demo import sample_photos
 from cige_fast.rl import combine_losses, random_crops, reward_loss
 from cige_fast.rl.pattern import without_pattern
 from cige_fast.rl.recipes import SHARE
@@ -29,9 +31,11 @@ ROOT = Path(__file__).parent.parent
 CROP = 96
 BATCH = 8
 NOISE = 0.1  # the deviation of the denoiser's noise, as a share of the range
+MOST_LOSS = 0.5  # decibels below the pixel loss alone, for a weight of LPIPS to count
 OWN = "pixel loss alone"
 Loss = Callable[[Tensor, Tensor], Tensor]
 Figures = dict[str, float]
+Models = dict[str, nn.Module]  # by arm
 
 
 class Denoiser(nn.Sequential):
@@ -64,25 +68,30 @@ JOBS = {
 }
 
 
+def _as_unit(photos: np.ndarray) -> Tensor:
+    return torch.from_numpy(photos).permute(0, 3, 1, 2) / 255
+
+
+@torch.no_grad()
+def restored(model: Any, truth: Tensor) -> Tensor:
+    """The model's outputs, rounded to 8 bits. Every model gets the same noise."""
+    torch.manual_seed(0)
+    outputs = torch.cat([model(model.degrade(some)) for some in truth.split(BATCH)])
+    return (255 * outputs.clamp(0, 1)).round() / 255
+
+
 class Judges:
     """Scores restored photos against the held-out ones."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        photos = workloads.photos(args.heldout, args.count)
-        self.truth = torch.from_numpy(photos).permute(0, 3, 1, 2) / 255
+        self.truth = _as_unit(workloads.photos(args.heldout, args.count))
         self.lpips = perceptual_peers.lpips_network(args.alexnet)
         self.dists = perceptual_peers.dists_network(args.vgg)
 
-    @torch.no_grad()
-    def restored(self, model: Any) -> Tensor:
-        """The model's outputs, rounded to 8 bits. Every model gets the same noise."""
-        torch.manual_seed(0)
-        outputs = torch.cat([model(model.degrade(some)) for some in self.truth.split(BATCH)])
-        return (255 * outputs.clamp(0, 1)).round() / 255
-
     @torch.inference_mode()
-    def __call__(self, outputs: Mapping[str, Tensor]) -> dict[str, Figures]:
+    def __call__(self, models: Models) -> dict[str, Figures]:
         """Each arm's figures. DISTS computes a photo's features once for all the arms."""
+        outputs = {arm: restored(model, self.truth) for arm, model in models.items()}
         over_set = agreement_peers.dists_over_set(self.dists)
         pairs = torch.tensor([[arm, len(outputs)] for arm in range(len(outputs))])
         by_photo = zip(*outputs.values(), self.truth, strict=True)
@@ -127,27 +136,22 @@ def with_lpips(own: Loss, network: nn.Module, weight: float) -> Loss:
     return loss
 
 
-def train_arms(
-    job: Job, arms: Mapping[str, Loss], seed: int, judges: Judges, args: argparse.Namespace
-) -> tuple[dict[str, Figures], dict[str, Tensor]]:
-    """One seed's figures and restored photos, by arm."""
+def train_arms(job: Job, arms: Mapping[str, Loss], seed: int, args: argparse.Namespace) -> Models:
+    """One seed's models."""
+    print(f"seed {seed}: {', '.join(arms)}", file=sys.stderr)
     torch.manual_seed(seed)
     start = job.network().to(memory_format=torch.channels_last)
     enlarger.train(start, random_crops(args.photos, CROP, BATCH, 2 * seed), job.own, 2 * args.steps)
-    outputs = {}
+    models = {arm: copy.deepcopy(start) for arm in arms}
     for arm, loss in arms.items():
-        model = copy.deepcopy(start)
         batches = random_crops(args.photos, CROP, BATCH, 2 * seed + 1)
         torch.manual_seed(seed)
-        enlarger.train(model, batches, loss, args.steps)
-        outputs[arm] = judges.restored(model)
-    found = judges(outputs)
-    print(f"seed {seed}: {found}", file=sys.stderr)
-    return found, outputs
+        enlarger.train(models[arm], batches, loss, args.steps)
+    return models
 
 
-def run_job(job: Job, judges: Judges, args: argparse.Namespace) -> tuple[dict, dict[str, Tensor]]:
-    """Each arm's figures by seed, and the first seed's pictures.
+def run_job(job: Job, judges: Judges, args: argparse.Namespace) -> tuple[dict, Models]:
+    """Each arm's figures by seed, and the first seed's models.
 
     The first seed tries LPIPS at every weight, and the others only at the best of them.
     """
@@ -156,16 +160,24 @@ def run_job(job: Job, judges: Judges, args: argparse.Namespace) -> tuple[dict, d
         f"plus {weight:g} LPIPS": with_lpips(job.own, judges.lpips, weight)
         for weight in job.lpips_weights
     }
-    first, pictures = train_arms(job, arms | rivals, 0, judges, args)
+    models = train_arms(job, arms | rivals, 0, args)
+    first = judges(models)
     if rivals:
-        least_psnr = first[OWN]["psnr"] - restoration_report.MOST_LOSS
+        least_psnr = first[OWN]["psnr"] - MOST_LOSS
         best = min(rivals, key=lambda arm: (first[arm]["psnr"] < least_psnr, first[arm]["dists"]))
         arms[best] = rivals[best]
     runs = {arm: [found] for arm, found in first.items()}
     for seed in range(1, args.seeds):
-        for arm, found in train_arms(job, arms, seed, judges, args)[0].items():
+        for arm, found in judges(train_arms(job, arms, seed, args)).items():
             runs[arm].append(found)
-    return runs, {arm: pictures[arm] for arm in arms}
+    return runs, {arm: models[arm] for arm in arms}
+
+
+def draw(models: Models) -> None:
+    """Shows the models on scikit-image's photos, which may be published."""
+    truth = _as_unit(sample_photos())
+    pictures = {arm: restored(model, truth) for arm, model in models.items()}
+    restoration_report.draw(pictures | {"truth": truth})
 
 
 def main() -> None:
@@ -189,12 +201,12 @@ def main() -> None:
         },
         "jobs": {},
     }
-    pictures = {}
+    models = {}
     for name, job in JOBS.items():
-        results["jobs"][name], pictures[name] = run_job(job, judges, args)
+        results["jobs"][name], models[name] = run_job(job, judges, args)
     with storage.replacing(ROOT / "bench/results/restoration.json") as temporary:
         temporary.write_text(json.dumps(results, indent=1) + "\n")
-    restoration_report.draw(pictures["enlarger"] | {"truth": judges.truth})
+    draw(models["enlarger"])
     restoration_report.write_tables(results)
 
 

@@ -15,9 +15,7 @@ from cige_fast.report.tables import markdown
 from cige_fast.rl.evaluation import as_bytes
 
 RESULTS = Path(__file__).parent.parent / "docs" / "results"
-MOST_LOSS = 0.5  # decibels below the pixel loss alone, for an arm to count
-SHOWN = 5  # photos in the picture, spread evenly over the set
-WINDOW = slice(88, 168)  # the rows and the columns of a photo that are shown
+WINDOW = slice(40, 144)  # the rows and the columns of a photo that are shown
 ZOOM = 2
 HEADER = "loss", "seeds", "DISTS", "change", "PSNR, dB", "LPIPS", "CIGE", "grid"
 Seeds = Sequence[Mapping[str, float]]
@@ -55,9 +53,6 @@ def write_tables(results: Mapping[str, Any]) -> None:
 
 
 def draw(pictures: Mapping[str, Tensor]) -> None:
-    """Writes the middle of a few photos, with a row for each arm."""
-    rows = {}
-    for arm, images in pictures.items():
-        shown = images[:: max(1, len(images) // SHOWN)][:SHOWN]
-        rows[arm] = as_bytes(shown[..., WINDOW, WINDOW])
+    """Writes a part of each photo, with a row for each arm."""
+    rows = {arm: as_bytes(images[..., WINDOW, WINDOW]) for arm, images in pictures.items()}
     figures.save_picture(figures.sheet(rows, ZOOM), RESULTS / "restoration.png", "restoration")
