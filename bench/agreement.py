@@ -1,7 +1,7 @@
 """How well CIGE and its peers agree with people, against the time that each takes for a pair.
 
 `measure` and `time` each update their part of bench/results/agreement.json. Every step then redraws
-docs/agreement.png and prints the table. LPIPS and DISTS need torchvision.
+docs/results/agreement.png and prints the table. LPIPS and DISTS need torchvision.
 """
 
 import argparse
@@ -166,8 +166,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         "--plot",
         metavar="FILE",
         type=Path,
-        default=ROOT / "docs/agreement.png",
-        help="the plot to draw; default: docs/agreement.png",
+        default=ROOT / "docs/results/agreement.png",
+        help="the plot to draw; default: docs/results/agreement.png",
     )
     args = parser.parse_args(argv)
     if args.step == "measure" and args.data is None:

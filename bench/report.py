@@ -1,4 +1,4 @@
-"""Rewrites the tables and the plot of docs/performance.md from bench/results."""
+"""Rewrites the tables and the plot of docs/results/speed.md from bench/results."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from cige_fast.base import storage
 from cige_fast.report.tables import Markup, Strong, markdown
 
 ROOT = Path(__file__).parent.parent
-PAGE = ROOT / "docs" / "performance.md"
+PAGE = ROOT / "docs" / "results" / "speed.md"
 OURS = "cige_fast"  # the name of our usual way; its other modes are named "cige_fast, MODE"
 DEFAULT_WORK = "default tokenizer, "  # starts the name of any work that is not the VQ-VAE's
 ENCODER_MACS = 1024 * 64 * (768 + 576 + 128 + 128)  # of the VQ-VAE, for one image

@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/performance.md that come from bench/speed.py."""
+"""Rewrites the tables of docs/results/speed.md that come from bench/speed.py."""
 
 import json
 from typing import Any, NamedTuple

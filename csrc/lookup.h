@@ -1,6 +1,6 @@
 // Exact nearest-code lookup. A latent goes through up to three screens, cheapest first, and moves
 // on when one cannot finish it within its budget. Its way depends on nothing but the latent and
-// the codebook, so neither does its token. docs/exactness.md derives the bounds.
+// the codebook, so neither does its token. docs/reference/exactness.md derives the bounds.
 #pragma once
 
 #include "lookup/dense.h"

@@ -3,7 +3,7 @@
 Codes are grouped with their neighbours into cells. A tile of codes holds one cell for each of
 its slots. `_screen` keeps, for each latent and slot, the two smallest cell distances, and names
 the cells that its error bound cannot rule out. `_decide` measures the codes of those cells.
-docs/exactness.md derives the bound.
+docs/reference/exactness.md derives the bound.
 """
 
 import math

@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
         rows.append([name, *(f"{score:.2f}" for score in scores), f"{psnr:.0f} dB"])
     print("People overlook the first five changes, and object to the rest. PSNR mixes them up.\n")
     print(table(["CIGE of", *PHOTOS, "PSNR"], rows))
-    print("\ndocs/validation.md compares CIGE, LPIPS and DISTS on people's judgements.")
+    print("\ndocs/results/agreement.md compares CIGE, LPIPS and DISTS on people's judgements.")
     backend = choose("auto", args.device)
     threads = torch.get_num_threads()
     where = f"{cpp().variant()}, {threads} threads" if backend == "cpp" else args.device

@@ -1,4 +1,4 @@
-"""Standard metrics for generated images. `cige eval` applies them; docs/metrics.md defines them."""
+"""Standard metrics for generated images, as docs/reference/standard-metrics.md defines them."""
 
 from cige_fast.metrics.backbones import load_backbone
 from cige_fast.metrics.frechet import Statistics, frechet_distance
