@@ -202,6 +202,7 @@ class _Stages:
     ) -> Denoiser:
         recipe = self._recipe(self.plan.finetune_steps, seed=seed)
         objective = arm.objective(student.student(), teacher, recipe, arm.reward, arm.rewarding)
+        objective.rate = Consistency.rate  # fine-tuning's usual rate is for far longer runs
         return self._train(f"{name}-{seed}", objective, recipe, "--finetune-steps")
 
     def _recipe(self, steps: int, seed: int = 0, keep_every: int = 0) -> GeneratorRecipe:
