@@ -387,6 +387,11 @@ def test_free_samples_have_the_real_classes_and_references_of_their_own(root, sm
     assert labels.bincount().tolist() == [6, 6]
     assert (evaluation.labels[evaluation.references] == labels[:, None]).all()
 
+    unlabelled = Evaluation(
+        student, photos, Photos(root / "heldout"), {"cige": reward}, backbone, 4
+    )
+    assert unlabelled.sample_labels.tolist() == [0, 1, 0, 1]
+
     [drawn] = samples(student, range(12), 0, label=labels)
     references = [list(evaluation.photos[row]) for row in evaluation.references.numpy()]
     expected = reward(drawn, references).mean().item()

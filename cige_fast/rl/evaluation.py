@@ -61,6 +61,14 @@ def samples(
         yield as_bytes(model.sample(len(some), generators, steps, labels))
 
 
+def _sample_labels(like: Denoiser, real: Photos, views: Views, count: int) -> Tensor:
+    """The classes of the real views, so that the two sets can match; or else each in turn."""
+    if not any("/" in name for name in real.names):
+        return torch.arange(count) % like.class_count
+    numbers = [views.number(position) for position in range(count)]
+    return real.labels(like.class_count, like.classes)[numbers]
+
+
 class _Description(NamedTuple):
     """What is kept of a set of images."""
 
@@ -109,9 +117,7 @@ class Evaluation:
         self.sample_labels = None
         if like.class_count:
             self.labels = heldout.labels(like.class_count, like.classes)[chosen]
-            # Samples have the classes of the real views, so that the two sets can match.
-            numbers = [views.number(position) for position in range(count)]
-            self.sample_labels = real.labels(like.class_count, like.classes)[numbers]
+            self.sample_labels = _sample_labels(like, real, views, count)
         self.photos = np.stack([square(item, like.size) for item in heldout.items[chosen]])
         self.tokens = {name: reward.tokenize(self.photos) for name, reward in rewards.items()}
         self.references = self._choose_references()

@@ -36,7 +36,7 @@ class GeneratorRecipe(Settings):
         1, "the number of parts in which each process takes its images, to save memory", low=1
     )
     optimizer: Optimizer = setting(
-        "adam", "what moves the convolutions' weights; muon learns in far fewer steps"
+        "adam", "what moves the convolutions' weights; muon learns more in a short run"
     )
     learning_rate: float | None = setting(
         None, "the peak learning rate; default: one that suits the network's width"
