@@ -15,8 +15,9 @@ CMAKE = cmake -S . -DPython_EXECUTABLE="$$(command -v $(1))" -Dpybind11_DIR="$$(
 demo: $(VENV)/.demo
 	$(BIN)/cige demo
 
-# Two workers share the cores, so idle threads must not spin.
-PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n 2
+# Two workers share the cores, so idle threads must not spin. Many tests start a Python of their
+# own, which without cached bytecode would compile PyTorch's sources again.
+PYTEST := OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n 2
 
 test: $(VENV)/.test
 	$(PYTEST)
