@@ -54,8 +54,8 @@ def _optimizer(model: Denoiser, kind: Optimizer) -> torch.optim.Optimizer:
     """Muon takes the convolutions between hidden layers, and leaves the rest to Adam."""
     if kind == "adam":
         return torch.optim.Adam(model.parameters(), betas=(0.9, 0.99), fused=True)
-    convolutions = []
-    others = []
+    convolutions: list[Tensor] = []
+    others: list[Tensor] = []
     for name, weight in model.unet.named_parameters():
         is_hidden = weight.dim() == 4 and not name.startswith(("conv_in.", "conv_out."))
         (convolutions if is_hidden else others).append(weight)
