@@ -31,7 +31,7 @@ _PIXELS = 2**20  # at once: these encoders' activations are far larger than the 
 def frozen_copy(module: M, without: tuple[object, ...] = ()) -> M:
     """A float32 copy on the CPU, in evaluation mode, with None for the parts in `without`."""
     copied = copy.deepcopy(module, {id(part): None for part in without})
-    return copied.to("cpu", torch.float32).eval().requires_grad_(False)
+    return copied.cpu().float().eval().requires_grad_(False)
 
 
 class FrozenModule(Prepared):
