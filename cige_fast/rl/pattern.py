@@ -29,7 +29,8 @@ def without_pattern(images: Tensor) -> Tensor:
 
     def in_cells(planes: Tensor) -> Tensor:
         """[B, C, rows, PERIOD, columns, PERIOD], with zeros to fill the last cells."""
-        return F.pad(planes, padding).unflatten(3, (-1, PERIOD)).unflatten(2, (-1, PERIOD))
+        padded = F.pad(planes, padding) if any(padding) else planes  # which would copy them
+        return padded.unflatten(3, (-1, PERIOD)).unflatten(2, (-1, PERIOD))
 
     cells = in_cells(images)
     counts = in_cells(images.new_ones(1, 1, height, width)).sum((2, 4), keepdim=True)
