@@ -6,7 +6,11 @@ from typing import Any, NamedTuple
 from bench.report import PAGE, ROOT, figure, rewrite_sections
 from cige_fast.report.tables import Markup, markdown
 
-SECTIONS = {"speed": "speed.json", "speed on a gpu": "speed-gpu.json"}
+SECTIONS = {
+    "speed": "speed.json",
+    "speed with avx512": "speed-avx512.json",
+    "speed on a gpu": "speed-gpu.json",
+}
 
 
 class Row(NamedTuple):
