@@ -57,8 +57,10 @@ def _optimizer(model: Denoiser, kind: Optimizer) -> torch.optim.Optimizer:
     convolutions: list[Tensor] = []
     others: list[Tensor] = []
     for name, weight in model.unet.named_parameters():
-        is_hidden = weight.dim() == 4 and not name.startswith(("conv_in.", "conv_out."))
-        (convolutions if is_hidden else others).append(weight)
+        if weight.dim() == 4 and not name.startswith(("conv_in.", "conv_out.")):
+            convolutions.append(weight)
+        else:
+            others.append(weight)
     return ConvolutionMuon(convolutions, others)
 
 
